@@ -1,0 +1,52 @@
+"""See what BF16 gains and costs on a PyTorch model, and leave with the fast model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bf16lab.recipe import Recipe
+
+if TYPE_CHECKING:
+    from bf16lab import nn, plots
+    from bf16lab.comparison import compare
+    from bf16lab.hardware import probe_hardware
+    from bf16lab.study import Study
+    from bf16lab.transforms import optimize
+    from bf16lab.widgets import Dashboard
+    from bf16lab.workloads import Workload, load_workload
+
+__version__ = "0.1.0"
+__all__ = [
+    "Dashboard",
+    "Recipe",
+    "Study",
+    "Workload",
+    "compare",
+    "load_workload",
+    "nn",
+    "optimize",
+    "plots",
+    "probe_hardware",
+]
+
+_HOMES = {
+    "Dashboard": "widgets",
+    "Study": "study",
+    "Workload": "workloads",
+    "compare": "comparison",
+    "load_workload": "workloads",
+    "optimize": "transforms",
+    "probe_hardware": "hardware",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that a server that only calls `optimize` loads only torch."""
+    if name in _HOMES:
+        return getattr(import_module(f"bf16lab.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"bf16lab.{name}")
+    raise AttributeError(f"module 'bf16lab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,113 @@
+"""Every use of a private PyTorch name, apart from the oneDNN operators. tests/test_private_api.py covers each."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+#: The attributes that every module has, as opposed to those its author gave it.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+#: How often a tensor has been written in place.
+version: Callable[[Tensor], int] = attrgetter("_version")
+
+
+def registries(module: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold a module's own parameters, buffers and children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    """A module's live tables of pre-hooks and hooks."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def plain_dispatch() -> AbstractContextManager[None]:
+    """Inside, tensor subclasses act as plain tensors."""
+    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def writes_arguments(target: Any) -> bool:
+    return is_operator(target) and target._schema.is_mutable
+
+
+def returns_alias(target: Any) -> bool:
+    """Whether an operator's result may share memory with an argument."""
+    return any(result.alias_info is not None for result in target._schema.returns)
+
+
+def named_arguments(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, with defaults filled in."""
+    return {
+        formal.name: args[i] if i < len(args) else kwargs.get(formal.name, formal.default_value)
+        for i, formal in enumerate(target._schema.arguments)
+    }
+
+
+@cache
+def has_autocast_rule(target: Any, device_type: str) -> bool:
+    key = f"Autocast{device_type.upper()}"
+    return is_operator(target) and torch._C._dispatch_has_kernel_for_dispatch_key(target.name(), key)
+
+
+def size_guard(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
+    """A test of whether real tensors meet all that a dynamic export assumed of its traced inputs' sizes."""
+    sizes = [size for fake in fakes for size in fake.shape]
+    symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
+    shapes = symbols[0].node.shape_env if symbols else None
+    code = shapes.produce_guards_expression(symbols) if shapes else None
+
+    def accepts(tensors: Sequence[Tensor]) -> bool:
+        pairs = list(zip(sizes, (size for tensor in tensors for size in tensor.shape), strict=True))
+        if any(isinstance(traced, int) and traced != real for traced, real in pairs):
+            return False
+        free = [real for traced, real in pairs if not isinstance(traced, int)]
+        return not (shapes and code) or shapes.evaluate_guards_expression(code, free)
+
+    return accepts
+
+
+@contextmanager
+def quick_quiet_tracing() -> Iterator[None]:
+    """Trace without recording stack traces, and without logging failures that the caller reports itself."""
+    from torch.fx import config
+
+    before = config.do_not_emit_stack_traces, logging.root.manager.disable
+    config.do_not_emit_stack_traces = True
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = before[0]
+        logging.disable(before[1])
+
+
+@contextmanager
+def compiling_frozen() -> Iterator[None]:
+    """Compile with weights as constants, however many variants of one forward were compiled before."""
+    import torch._dynamo
+    import torch._inductor.config
+
+    limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 8192}
+    with torch._inductor.config.patch(freezing=True), torch._dynamo.config.patch(limits):
+        yield
+
+
+def compiled_graph_count() -> int:
+    """How many graphs torch.compile has made in this process."""
+    import torch._dynamo
+
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])

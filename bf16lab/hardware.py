@@ -1,0 +1,48 @@
+"""What this machine can do in each precision."""
+
+import os
+from typing import Literal
+
+import torch
+
+from bf16lab.messages import unknown
+
+Support = Literal["native", "emulated", "unsupported"]
+PRECISIONS = ("bf16", "fp16", "tf32")
+
+# The CPU flags that make a format native, each with the oneDNN instruction-set caps that still allow it.
+_NATIVE_FLAGS = {
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+_CAPS_WITHOUT = {
+    "bf16": ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI"),
+}
+_CAPS_WITHOUT["fp16"] = (*_CAPS_WITHOUT["bf16"], "AVX512_CORE_BF16")
+
+
+def isa_cap() -> str | None:
+    """The instruction set that the environment limits oneDNN to."""
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
+    return cap.upper() if cap else None
+
+
+def support(precision: str, device: str | torch.device = "cpu") -> Support:
+    """Whether the device computes in a precision itself. PyTorch's own flags also say yes to emulation."""
+    if precision == "fp32":
+        return "native"
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, ("fp32", *PRECISIONS))
+    device = torch.device(device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            return "unsupported"
+        capability = torch.cuda.get_device_capability(device)
+        if capability >= ((5, 3) if precision == "fp16" else (8, 0)):
+            return "native"
+        return "unsupported" if precision == "tf32" else "emulated"
+    if device.type != "cpu" or precision == "tf32":
+        return "unsupported"
+    flags = torch.cpu.get_capabilities()
+    has_instructions = any(flags.get(flag) for flag in _NATIVE_FLAGS[precision])
+    return "native" if has_instructions and isa_cap() not in _CAPS_WITHOUT[precision] else "emulated"

@@ -1,0 +1,97 @@
+"""What to do to a model, as a plain value."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Literal, get_args
+
+from bf16lab.messages import unknown
+
+Precision = Literal["fp32", "bf16", "fp16", "tf32"]
+Casting = Literal["precast", "autocast", "full"]
+Layout = Literal["native", "channels_last"]
+Fusion = Literal["none", "fold", "graph", "compile"]
+Update = Literal["master", "split", "plain"]
+
+CHOICES: dict[str, tuple[str, ...]] = {
+    "precision": get_args(Precision),
+    "casting": get_args(Casting),
+    "layout": get_args(Layout),
+    "fusion": get_args(Fusion),
+    "update": get_args(Update),
+}
+
+#: The passes of `fusion="graph"`, in the order they run.
+PASS_NAMES = (
+    "fold_constants",
+    "fold_batch_norm",
+    "conv_add",
+    "conv_activation",
+    "linear_activation",
+    "linear_add",
+    "merge_linears",
+    "merge_embeddings",
+    "dot_interaction",
+    "channels_last",
+    "prepack_weights",
+)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Recipe:
+    """How to run a model. `Recipe()` is the baseline: the model as it is, in true FP32.
+
+    The fields are independent; docs/optimize.md describes each. The repr is runnable Python.
+    """
+
+    precision: Precision = "fp32"
+    casting: Casting = "precast"
+    layout: Layout = "native"
+    fusion: Fusion = "none"
+    keep_fp32: Sequence[str] = ()
+    skip_passes: Sequence[str] = ()
+    backend: str = "inductor"
+    update: Update = "master"
+    loss_scaling: bool = True
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise unknown(name, getattr(self, name), choices)
+        for name in ("keep_fp32", "skip_passes"):
+            object.__setattr__(self, name, _names(name, getattr(self, name)))
+        for name in self.skip_passes:
+            if name not in PASS_NAMES:
+                raise unknown("pass", name, PASS_NAMES)
+        if not isinstance(self.backend, str):
+            raise TypeError(f"backend must be the name of a torch.compile backend, not {self.backend!r}.")
+        if not isinstance(self.loss_scaling, bool):
+            raise TypeError(f"loss_scaling must be True or False, not {self.loss_scaling!r}.")
+
+    def __repr__(self) -> str:
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def label(self) -> str:
+        """A short name for tables and plots, such as "bf16 channels_last graph"."""
+        words: list[str] = [self.precision]
+        for name in ("casting", "layout", "fusion", "update"):
+            if getattr(self, name) != CHOICES[name][0]:
+                words.append(getattr(self, name))
+        if self.backend != "inductor":
+            words.append(f"backend={self.backend}")
+        if self.keep_fp32:
+            words.append(f"keep={','.join(self.keep_fp32)}")
+        if self.skip_passes:
+            words.append(f"skip={','.join(self.skip_passes)}")
+        if not self.loss_scaling:
+            words.append("unscaled")
+        return " ".join(words)
+
+
+def _names(field: str, value: object) -> tuple[str, ...]:
+    """One name or several as a sorted tuple, so that equal recipes compare and hash equal."""
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{field} takes names, as strings, not {type(value).__name__} with other values.")
+    return tuple(sorted(set(names)))

@@ -1,0 +1,220 @@
+"""Apply a recipe to a copy of a model: precision and layout, then fusion, then the boundary."""
+
+import copy
+import traceback
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from bf16lab import hardware, trees
+from bf16lab.messages import listing, place
+from bf16lab.modes import LOW_DTYPES, exact
+from bf16lab.recipe import Recipe
+from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, Entry, OutputForm, output_forms
+from bf16lab.transforms.compiled import Compiled
+from bf16lab.transforms.eager import Plan, cast_floats, convert, resolve_kept
+from bf16lab.transforms.graph.region import Regions
+from bf16lab.transforms.observe import Observation, observe
+from bf16lab.transforms.report import Optimization
+from bf16lab.transforms.twin import (
+    ScriptedModel,
+    fp32_value,
+    install,
+    native_dtype,
+    own_tensors,
+    scratch,
+    state_of,
+    twin,
+)
+from bf16lab.trees import Call
+
+_NO_KERNEL = (
+    "not implemented for",
+    "unsupported dtype",
+    "only supported for",
+    "could not create a primitive",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A private FP32 copy of the user's model, in eval mode, and what one run of it showed."""
+
+    model: nn.Module
+    call: Call
+    device: torch.device
+    #: The dtype that the model arrived in, and the form of its outputs then.
+    native: torch.dtype
+    forms: dict[str, OutputForm]
+    seen: Observation
+    notes: tuple[str, ...]
+
+
+def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
+    """With `share`, parameters are not copied: the caller promises that nothing will write to them."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        model = ScriptedModel(model)
+    tensors = [*model.parameters(), *model.buffers(), *trees.named_tensors(call).values()]
+    device = tensors[0].device if tensors else torch.device("cpu")
+    native = native_dtype(model)
+
+    def snapshot(tensor: Tensor) -> Tensor:
+        return (
+            fp32_value(tensor) if share and isinstance(tensor, nn.Parameter) else fp32_value(tensor).clone()
+        )
+
+    notes = []
+    with exact(device):
+        copied = twin(model, snapshot).eval()
+        if any(map(is_lazy, tensors)):
+            args, kwargs = trees.clone(call)
+            copied(*args, **kwargs)
+            notes.append("Lazy modules were given random weights. Call the model once first to use your own.")
+        seen = observe(copied.requires_grad_(False), call, device)
+        forms = output_forms(seen.output)
+        if native != torch.float32:
+            copied = twin(copied, lambda tensor: tensor.float() if tensor.dtype == native else tensor)
+            seen = observe(copied, cast_floats(call, (native,), torch.float32), device)
+            rounded = "its weights were rounded before" if native.itemsize < 4 else "precision is lost there"
+            notes.append(f"The model arrived in {native}. It was converted to FP32 first; {rounded}.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        notes.append(
+            "Scripted modules get plain autocast only. Pass the model from before torch.jit for more."
+        )
+    return Source(copied, call, device, native, forms, seen, tuple(notes))
+
+
+def apply_recipe(source: Source, recipe: Recipe) -> nn.Module:
+    """The optimized model, already run once on the example. It shares FP32 parameters with `source`."""
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"Expected a Recipe, such as Recipe(precision='bf16'), not {recipe!r}.")
+    if recipe.precision == "tf32" and source.device.type != "cuda":
+        raise ValueError(f"TF32 is for CUDA only, and the model is on {source.device}.")
+    plan = Plan(recipe, source.device, resolve_kept(source.model, recipe.keep_fp32))
+    notes = list(source.notes)
+    if plan.low is not None and "" in plan.kept:
+        notes.append("keep_fp32 covers the whole model, so it runs in FP32.")
+    while True:
+        with exact(source.device):
+            fast, regions = _assemble(source.model, plan, source.native, source.forms, notes, {})
+            try:
+                with regions.first_call(source.seen, source.call):
+                    _prime(fast, source)
+            except Exception as error:
+                path = _failing_module(fast, error)
+                if plan.low is None or path in plan.kept or not _lacks_kernel(error):
+                    error.add_note(f"Raised in {place(path)}, under {recipe!r}.")
+                    raise
+            else:
+                return fast
+        kind = type(source.model.get_submodule(path))
+        paths = [name for name, module in source.model.named_modules() if type(module) is kind]
+        plan = replace(plan, kept=plan.kept | resolve_kept(source.model, paths))
+        notes.append(f"Kept in FP32, for want of a {recipe.precision} kernel: {listing(map(place, paths))}.")
+
+
+def _assemble(
+    model: nn.Module,
+    plan: Plan,
+    native: torch.dtype,
+    forms: dict[str, OutputForm],
+    notes: list[str],
+    split: dict[str, str],
+) -> tuple[nn.Module, Regions]:
+    report = Optimization(plan.recipe, notes=list(notes))
+    precision = plan.recipe.precision
+    if precision in LOW_DTYPES and hardware.support(precision, plan.device) != "native":
+        report.note(f"{precision.upper()} is emulated on this device, so expect it to be slower than FP32.")
+    fast = convert(scratch(model), plan)
+    boundary = Boundary(plan, native, report)
+    regions = Regions(plan, report, split)
+    untouched = plan.recipe.fusion == "none" and plan.low is None and not plan.channels_last
+    for module in [fast] if untouched and native == torch.float32 else fast.modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            install(module, "forward", Entry(module, boundary, forms if module is fast else {}))
+
+    def train(mode: bool = True) -> nn.Module:
+        return _refuse(INFERENCE_ONLY) if mode else fast
+
+    def move(function: Any, recurse: bool = True) -> nn.Module:
+        probe = torch.empty(0, dtype=native, device=plan.device)
+        if (function(probe).dtype, function(probe).device) != (probe.dtype, probe.device):
+            _refuse(
+                "An optimized model cannot change device or dtype. Convert the original, then optimize it."
+            )
+        return fast
+
+    def rebuild(plain: nn.Module) -> tuple[Any, ...]:
+        return plain, plan, native, forms, notes, dict(regions.split)
+
+    install(fast, "optimization", report)
+    install(fast, _REGIONS, regions)
+    install(fast, "train", train)
+    install(fast, "_apply", move)
+    install(fast, "__reduce_ex__", lambda _: (_restore, rebuild(scratch(fast))))
+    install(fast, "__deepcopy__", lambda _: _restore(*rebuild(twin(fast, lambda t: fp32_value(t).clone()))))
+    entry: Any = fast.forward
+    if plan.recipe.fusion == "compile":
+        entry.inner = Compiled(fast, plan, report)
+    elif plan.recipe.fusion != "none":
+        regions.attach("", fast)
+    return fast, regions
+
+
+_REGIONS = "_bf16lab_regions"
+
+
+def regions_of(fast: nn.Module) -> Regions:
+    return vars(fast)[_REGIONS]  # type: ignore[no-any-return]
+
+
+def _restore(model: nn.Module, plan: Plan, *rest: Any) -> nn.Module:
+    """Rebuild a copied or saved model. Its first call repacks; the example is never stored."""
+    device = next((tensor.device for tensor in model.parameters()), plan.device)
+    with exact(device):
+        return _assemble(model, replace(plan, device=device), *rest)[0]
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RuntimeError(message)
+
+
+def _prime(fast: nn.Module, source: Source) -> None:
+    """Run the example, so that the model is ready, and undo what the run did to modules with state."""
+    args, kwargs = trees.clone(source.call)
+    stateful = [fast.get_submodule(path) for path in source.seen.stateful]
+    saved = [
+        (trees.clone(_copyable_state(m)), trees.clone(dict(m.named_buffers(recurse=False)))) for m in stateful
+    ]
+    fast(*args, **kwargs)
+    for module, (state, buffers) in zip(stateful, saved, strict=True):
+        vars(module).update(state)
+        for name, buffer in buffers.items():
+            own_tensors(module)[name].data = buffer
+    report: Any = fast.optimization
+    report.graph_calls = 0
+    report.fallbacks.clear()
+
+
+def _copyable_state(module: nn.Module) -> dict[str, Any]:
+    state = {}
+    for name, value in state_of(module).items():
+        if isinstance(value, (Tensor, int, float, list, dict, type(None))):
+            state[name] = copy.copy(value)
+    return state
+
+
+def _lacks_kernel(error: Exception) -> bool:
+    return any(phrase in str(error).lower() for phrase in _NO_KERNEL)
+
+
+def _failing_module(model: nn.Module, error: Exception) -> str:
+    """The innermost module whose code was running when `error` was raised."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return next((paths[owner] for owner in reversed(owners) if owner in paths), "")

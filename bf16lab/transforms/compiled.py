@@ -1,0 +1,81 @@
+"""`fusion="compile"`: torch.compile with the weights frozen."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bf16lab import _torch, trees
+from bf16lab.messages import unknown
+from bf16lab.transforms.eager import Plan, convert
+from bf16lab.transforms.report import Optimization
+from bf16lab.transforms.twin import scratch
+from bf16lab.transforms.watch import Watch
+
+_COMPILING = threading.RLock()
+
+
+class Compiled:
+    """Stands in for the root's forward. It compiles a twin, and again whenever the model changes."""
+
+    def __init__(self, module: nn.Module, plan: Plan, report: Optimization) -> None:
+        backends = torch.compiler.list_backends(exclude_tags=())
+        if plan.recipe.backend not in backends:
+            error = unknown("torch.compile backend", plan.recipe.backend, backends)
+            error.add_note("A backend from another package may need that package imported first.")
+            raise error
+        self.module, self.plan, self.report = module, plan, report
+        self.watch: Watch | None = None
+        self.seen: set[Hashable] = set()
+        if plan.low is not None and plan.recipe.casting == "autocast":
+            report.note("Freezing lets torch.compile convert the weights once, as precast does.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.watch is None or self.watch.changed():
+            self._start(self.plan)
+        tensors: list[Tensor] = []
+        try:
+            key = trees.signature((args, kwargs), tensors), *[(t.shape, t.stride()) for t in tensors]
+        except trees.OpaqueValueError:
+            key = None
+        self.report.graph_calls += 1
+        if key in self.seen:
+            return self.forward(*args, **kwargs)
+        with _COMPILING, _torch.compiling_frozen():
+            output = self._compile(args, kwargs)
+        if key is not None and len(self.seen) < 4096:
+            self.seen.add(key)
+        return output
+
+    def _start(self, plan: Plan) -> None:
+        with torch.inference_mode(False):
+            twin = convert(scratch(self.module), plan, operands=False)
+        self.forward = torch.compile(twin.forward, backend=plan.recipe.backend)
+        self.plan, self.watch, self.seen = plan, Watch(self.module), set()
+
+    def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        before = _torch.compiled_graph_count()
+        try:
+            output = self.forward(*args, **kwargs)
+        except Exception as error:
+            if "C++ compiler" in str(error):
+                raise RuntimeError(
+                    'fusion="compile" needs a C++ compiler: install g++ or clang++, or use fusion="graph".'
+                ) from error
+            if not (self.plan.channels_last and "Cannot view a tensor" in str(error)):
+                raise
+            self.report.note("The model calls .view() on a conv's output, so the compiler chose the layout.")
+            self._start(replace(self.plan, recipe=replace(self.plan.recipe, layout="native")))
+            return self._compile(args, kwargs)
+        made = _torch.compiled_graph_count() - before
+        if not self.report.graphs and made != 1:
+            self.report.note(
+                f"torch.compile split the model into {made} graphs; the code between them runs eagerly."
+                if made
+                else "torch.compile made no graph: the model runs eagerly."
+            )
+        self.report.graphs += made
+        return output

@@ -1,0 +1,171 @@
+"""Precision and layout for a module tree that runs op by op."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from bf16lab import _torch, trees
+from bf16lab.messages import unknown
+from bf16lab.modes import LOW_DTYPES, Autocast
+from bf16lab.recipe import Recipe
+from bf16lab.transforms.operands import Operand, channels_last_format
+from bf16lab.transforms.twin import ORIGINAL, install, like, own_tensors, twin
+
+Forward = Callable[..., Any]
+_CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A recipe, resolved against one model."""
+
+    recipe: Recipe
+    device: torch.device
+    #: The path of every module that computes in FP32, descendants included.
+    kept: frozenset[str]
+
+    @cached_property
+    def low(self) -> torch.dtype | None:
+        return LOW_DTYPES.get(self.recipe.precision)
+
+    @cached_property
+    def full(self) -> bool:
+        return self.low is not None and self.recipe.casting == "full"
+
+    @cached_property
+    def channels_last(self) -> bool:
+        return self.recipe.layout == "channels_last"
+
+    @cached_property
+    def autocast(self) -> torch.dtype | None:
+        """A full cast needs autocast too where kept modules hand it FP32 tensors."""
+        return None if self.full and not self.kept else self.low
+
+
+def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
+    """Every path of the modules that `patterns` name, and of the modules inside them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    kept: set[nn.Module] = set()
+    for pattern in patterns:
+        paths = [pattern] if pattern in modules else [path for path in modules if fnmatchcase(path, pattern)]
+        if not paths:
+            raise unknown("module in keep_fp32", pattern, [path for path in modules if path])
+        kept.update(inner for path in paths for inner in modules[path].modules())
+    return frozenset(path for path, module in modules.items() if module in kept)
+
+
+def cast_floats(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
+    """Cast inside containers. Other objects, such as a cache that the model updates, keep their identity."""
+    return trees.map_tensors(
+        lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor,
+        value,
+        enter=trees.is_container,
+    )
+
+
+def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Module:
+    """A twin of the FP32 `source` that computes as planned when run under `plan.autocast`."""
+    precast = plan.low is not None and plan.recipe.casting == "precast"
+    wrapped = _operand_ids(source, plan, precast) if operands and not plan.full else set()
+    model = twin(source, Tensor.detach)
+    made: dict[int, Tensor] = {}
+    for (path, module), before in zip(model.named_modules(), source.modules(), strict=True):
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        lower = plan.full and path not in plan.kept
+        for name, tensor in own_tensors(before).items():
+            if id(tensor) in wrapped:
+                if id(tensor) not in made:
+                    made[id(tensor)] = Operand.wrap(tensor, precast=precast, channels_last=plan.channels_last)
+                setattr(module, name, made[id(tensor)])
+            elif lower and tensor.dtype == torch.float32:
+                if id(tensor) not in made:
+                    made[id(tensor)] = _lowered(tensor, plan)
+                setattr(module, name, made[id(tensor)])
+        if plan.channels_last and isinstance(module, _CONVS) and (plan.full or not operands):
+            for weight in module.parameters(recurse=False):
+                weight.data = weight.data.to(memory_format=channels_last_format(weight))
+        if plan.low is not None and path in plan.kept:
+            install(module, "forward", _in_fp32(module.forward, plan.low, plan.device.type))
+        elif plan.low is not None and lower and own_tensors(module) and plan.kept:
+            install(module, "forward", _with_low_inputs(module.forward, plan.low))
+    return model
+
+
+def _operand_ids(model: nn.Module, plan: Plan, precast: bool) -> set[int]:
+    chosen: set[int] = set()
+    for module in model.modules():
+        weights = [w for w in module.parameters(recurse=False) if w.dtype == torch.float32]
+        rank = max((weight.ndim for weight in weights), default=0)
+        # Wrapped weights also turn off the attention fast path, which mishandles autocast.
+        attention = plan.low is not None and isinstance(module, nn.MultiheadAttention)
+        wanted = attention or (precast and rank >= 2) or (plan.channels_last and rank >= 4)
+        if wanted and not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
+            chosen.update(map(id, weights))
+    return chosen
+
+
+def _lowered(tensor: Tensor, plan: Plan) -> Tensor:
+    low = like(tensor, tensor.detach().to(plan.low))
+    # Graph passes fold in FP32, so they need the value from before rounding.
+    original = tensor.detach() if plan.recipe.fusion in ("fold", "graph") else None
+    setattr(low, ORIGINAL, (_torch.version(low), original))
+    return low
+
+
+def _in_fp32(forward: Forward, low: torch.dtype, device_type: str) -> Forward:
+    def kept(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), (low,), torch.float32)
+        with torch.autocast(device_type, enabled=False):
+            return forward(*args, **kwargs)
+
+    return kept
+
+
+def _with_low_inputs(forward: Forward, low: torch.dtype) -> Forward:
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast_floats((args, kwargs), (torch.float32,), low)
+        return forward(*args, **kwargs)
+
+    return lowered
+
+
+def with_full_inputs(forward: Forward, plan: Plan) -> Forward:
+    """`forward` with its inputs converted as a fully cast model needs them."""
+    low = plan.low
+    if low is None or plan.autocast is not None:
+        return forward
+
+    def lowered(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = call = cast_floats((args, kwargs), (torch.float32,), low)
+        mixed = any(tensor.dtype == torch.float32 for tensor in trees.named_tensors(call).values())
+        with Autocast(plan.device.type, low if mixed else None):
+            return forward(*args, **kwargs)
+
+    return lowered
+
+
+def is_view_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "view size is not compatible" in str(error)
+
+
+class ContiguousViews(TorchFunctionMode):
+    """Makes a channels-last tensor contiguous where the model takes a `.view()` that needs it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            return func(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if func not in (Tensor.view, Tensor.view_as) or not is_view_error(error):
+                raise
+        # Changing the tensor itself keeps writes through the view visible in it.
+        args[0].data = args[0].contiguous()
+        return func(*args, **(kwargs or {}))

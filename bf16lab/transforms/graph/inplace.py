@@ -1,0 +1,47 @@
+"""Turn plain in-place operations, such as `relu_` and `+=`, into functional ones, without tracing again."""
+
+import operator
+
+from torch.fx import Graph, Node
+
+from bf16lab import _torch
+from bf16lab.transforms.graph.nodes import aten, calls, operands, traced
+
+_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+# These may return their argument, although their schemas do not say so.
+_UNDECLARED_ALIASES = (*_DROPOUTS, aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid)
+_UNDECLARED_ALIASES += (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten._unsafe_view)  # noqa: SLF001
+
+
+def _makes_new_memory(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _makes_new_memory(operands(node)[0])
+    if not _torch.is_operator(node.target) or calls(node, *_UNDECLARED_ALIASES):
+        return False
+    return not _torch.returns_alias(node.target)
+
+
+def remove_inplace(graph: Graph) -> bool:
+    """False if some write could be seen through another tensor. The graph is then of no further use."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        if calls(node, aten.detach_) or (calls(node, *_DROPOUTS, aten.dropout_) and not node.args[2]):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for node in graph.nodes:
+        if not _torch.writes_arguments(node.target):
+            continue
+        name, overload = node.target.__name__.split(".")
+        functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+        written = node.args[0]
+        if functional is None or _torch.writes_arguments(functional) or not isinstance(written, Node):
+            return False
+        others = [user for user in written.users if user is not node]
+        private = all(order[user] < order[node] and _makes_new_memory(user) for user in others)
+        dtypes = {getattr(traced(source), "dtype", None) for source in node.all_input_nodes}
+        plain = dtypes <= {traced(node).dtype, None} or calls(node, aten.masked_fill_)
+        if not (private and plain and _makes_new_memory(written)):
+            return False
+        node.target = functional
+        node.meta["keeps_dtype"] = True
+    return True

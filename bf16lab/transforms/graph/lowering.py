@@ -1,0 +1,203 @@
+"""From the proved FP32 graph to the one that runs: every cast explicit, every constant computed."""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from bf16lab import _torch
+from bf16lab.modes import Autocast
+from bf16lab.nn.interaction import pick_pairs
+from bf16lab.transforms.eager import Plan
+from bf16lab.transforms.graph import ops
+from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value, each_operand, operands_in
+from bf16lab.transforms.graph.kernels import Layer, lower_layer
+from bf16lab.transforms.graph.nodes import aten, calls, evaluate, is_constant, last_uses, leave, traced
+from bf16lab.transforms.graph.passes.embeddings import merged_lookup
+
+_MATMULS = (
+    *(ops.conv, ops.linear, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.scaled_dot_product_attention),
+)
+# Autocast reaches these through the matmuls that they are made of.
+_BUILT_ON_MATMULS = (aten.einsum, aten.tensordot)
+_RECURRENT = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
+# These only move values, so rounding before them equals rounding after.
+_MOVES = (
+    *(aten.cat, aten.stack, aten.reshape, aten.flatten, aten.unflatten, aten.transpose, aten.permute),
+    *(aten.unsqueeze, aten.squeeze, aten.contiguous, aten.embedding, merged_lookup, pick_pairs),
+)
+_KEEP_FINITE = (*_MOVES, aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d, aten.add, aten.relu)
+
+
+def lower(
+    graph: Graph, inputs: list[Tensor], plan: Plan, store: dict[Hashable, Any]
+) -> tuple[GraphModule, Any]:
+    """The final graph, and its results on `inputs`."""
+    return _Lowering(graph, plan, store).run(inputs)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, plan: Plan, store: dict[Hashable, Any]) -> None:
+        self.graph, self.plan, self.emit = graph, plan, Emitter(store)
+        self.values: dict[Node, Operand] = {}
+        self.rounded = _rounded_by_every_reader(graph) if plan.low else set()
+
+    def run(self, inputs: list[Tensor]) -> tuple[GraphModule, Any]:
+        examples = [self.emit.input(example) for example in inputs]
+        for node, freed in last_uses(self.graph).items():
+            self.emit.origin = {"module": node.meta.get("module"), "source": node}
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+            if node.op == "output":
+                # A caller may write to what it gets, so that must not be a constant, or a view of one.
+                outputs = [
+                    self._unshared(source, result)
+                    for source, result in zip(node.args[0], args[0], strict=True)
+                ]  # type: ignore[arg-type]
+                return self.emit.finish(outputs), self.emit.results(outputs)
+            if "input" in node.meta:
+                self.values[node] = examples[node.meta["input"]]
+            elif is_constant(node):
+                self.values[node] = _constant(node, args, kwargs)
+            else:
+                self.values[node] = result = self._lower(node, args, kwargs)
+                if isinstance(result, Value):
+                    result.node.meta.setdefault("stands_for", []).append(node)
+            for source in freed:
+                del self.values[source]
+        raise AssertionError("The graph has no output.")
+
+    def _unshared(self, source: Any, result: Any) -> Any:
+        while isinstance(source, Node) and not is_constant(source) and _may_be_view(source):
+            source = source.args[0]
+        shared = isinstance(source, Node) and is_constant(source) and result.dtype is not None
+        return self.emit.call("clone", result) if shared else result
+
+    def _cast(
+        self, arguments: Any, dtype: torch.dtype, *, once: bool = True, stored_only: bool = False
+    ) -> Any:
+        def cast(operand: Operand) -> Operand:
+            wanted = not stored_only or (isinstance(operand, Constant) and operand.stored)
+            convertible = operand.dtype is not None and operand.dtype in (torch.float32, self.plan.low)
+            return self.emit.cast(operand, dtype, once=once) if wanted and convertible else operand
+
+        return each_operand(cast, arguments)
+
+    def _lower(self, node: Node, args: Any, kwargs: Any) -> Operand:
+        low = None if node.meta["kept"] else self.plan.low
+        once = self.plan.recipe.casting != "autocast"
+        if calls(node, ops.conv, ops.linear):
+            x, weight, bias = self._cast(args[:3], low or torch.float32, once=once)
+            residual = kwargs.get("residual")
+            if low is None or self.plan.full:
+                residual = self._cast(residual, low or torch.float32, stored_only=low is not None)
+            layer = Layer(
+                node, self.emit.resolve(x), weight, bias, args[3:], residual, kwargs.get("activation")
+            )
+            return lower_layer(self.emit, layer)
+        if _is_upcast(node) and (args[0].dtype == torch.float32 or node in self.rounded):
+            return args[0]  # type: ignore[no-any-return]
+        if low is not None and calls(node, *_RECURRENT):
+            leave(node, "recurrent layers run in FP32")
+        elif low is not None and node.target is not aten.view.dtype:
+            try:
+                return self._call(node, *self._low_arguments(node, (args, kwargs), low, once))
+            except (RuntimeError, TypeError):
+                leave(node, f"{_name(node)} works only in FP32 here")
+        return self._call(node, *self._cast((args, kwargs), torch.float32))
+
+    def _low_arguments(self, node: Node, arguments: Any, low: torch.dtype, once: bool) -> Any:
+        """The arguments as autocast, or a full cast, would hand them to the operator."""
+        if calls(node, *_MATMULS, *_BUILT_ON_MATMULS) and _multiplies(node):
+            return self._cast(arguments, low, once=once)
+        if node in self.rounded and (
+            once or not any(isinstance(a, Constant) for a in operands_in(arguments))
+        ):
+            return self._cast(arguments, low)
+        if self.plan.full:
+            return self._cast(arguments, low, stored_only=True)
+        device = self.plan.device.type
+        if _torch.has_autocast_rule(node.target, device):
+            args, kwargs = self.emit.results(arguments)
+            with Autocast(device, low):
+                result = node.target(*args, **kwargs)  # type: ignore[operator]
+            dtype = getattr(result[0] if isinstance(result, (tuple, list)) else result, "dtype", None)
+            if dtype in (low, torch.float32):
+                return self._cast(arguments, dtype, once=once)
+        return arguments
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Operand:
+        result = self.emit.call(node.target, *args, **kwargs)
+        sources = [self.emit.resolve(operand) for operand in operands_in((args, kwargs))]
+        floats = [source for source in sources if source.dtype is not None and source.dtype.is_floating_point]
+        result.finite = calls(node, *_KEEP_FINITE) and all(source.finite for source in floats)
+        if node.meta.get("keeps_dtype") and result.dtype == torch.float32:
+            return self.emit.cast(result, args[0].dtype)
+        return result
+
+
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def _multiplies(node: Node) -> bool:
+    """An einsum that sums over no shared index never reaches a matmul, so autocast leaves it in FP32."""
+    if not calls(node, aten.einsum):
+        return True
+    terms, arrow, result = str(node.args[0]).replace(" ", "").partition("->")
+    letters = [letter for term in terms.split(",") for letter in set(term) if letter.isalpha()]
+    return any(letters.count(letter) > 1 and not (arrow and letter in result) for letter in letters)
+
+
+def _is_upcast(node: Node) -> bool:
+    if not calls(node, aten.to.dtype, aten.to.device):
+        return False
+    before, after = traced(node.args[0]), traced(node)
+    return (
+        before is not None and before.dtype == after.dtype == torch.float32 and before.device == after.device
+    )
+
+
+def _may_be_view(node: Node) -> bool:
+    return node.target is operator.getitem or (
+        _torch.is_operator(node.target) and _torch.returns_alias(node.target)
+    )
+
+
+def _rounded_by_every_reader(graph: Graph) -> set[Node]:
+    """The moves and upcasts whose result only ever reaches low-precision matmuls."""
+    rounded: set[Node] = set()
+
+    def rounds(user: Node, node: Node) -> bool:
+        reads_low = (
+            calls(user, *_MATMULS) and not user.meta["kept"] and user.kwargs.get("residual") is not node
+        )
+        return reads_low or user in rounded
+
+    for node in reversed(graph.nodes):
+        movable = (calls(node, *_MOVES) or _is_upcast(node)) and not node.meta["kept"]
+        if movable and all(rounds(user, node) for user in node.users):
+            rounded.add(node)
+    return rounded
+
+
+def _constant(node: Node, args: Any, kwargs: Any) -> Constant:
+    """A constant's key spells out how it is computed, so another export of the model finds it again."""
+    sources = [operand for operand in operands_in((args, kwargs)) if isinstance(operand, Constant)]
+    dtype = getattr(traced(node), "dtype", None)
+    key: Hashable
+    if "weight" in node.meta:
+        key, stored = node.meta["name"] or object(), node.meta["name"] is not None
+    else:
+        key = (
+            node.target,
+            repr(each_operand(lambda _: ..., (args, kwargs))),
+            *(source.key for source in sources),
+        )
+        stored = any(source.stored for source in sources)
+        if traced(node) is None and sources and sources[0].dtype == torch.float32:
+            dtype = torch.float32
+    return Constant(key, lambda: evaluate(node, {}), dtype, stored)

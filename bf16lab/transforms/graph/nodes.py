@@ -1,0 +1,127 @@
+"""The vocabulary that passes use to read and edit an FX graph.
+
+A node's `meta` holds: `module`, the path of the module that ran it; `kept`, whether it computes in FP32;
+`constant`, whether it is known before the inputs are; `val`, its traced value; and the lists `fired`,
+`left` and `covers` (the modules whose work it absorbed).
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeGuard
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from bf16lab import _torch
+
+aten = torch.ops.aten
+
+
+def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
+    """Whether `node` calls one of the functions, operators, or overloads of the operators, in `targets`."""
+    if not isinstance(node, Node) or node.op != "call_function":
+        return False
+    packet = getattr(node.target, "overloadpacket", None)
+    return any(target is node.target or target is packet for target in targets)
+
+
+def find(graph: Graph, *targets: Any) -> Iterator[Node]:
+    """The nodes that call `targets` and depend on the inputs. The graph may be edited meanwhile."""
+    for node in graph.nodes:
+        if calls(node, *targets) and not is_constant(node):
+            yield node
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    return _torch.named_arguments(node.target, node.args, dict(node.kwargs))
+
+
+def operands(node: Node) -> tuple[Any, ...]:
+    return node.args
+
+
+def is_constant(value: Any) -> bool:
+    return not isinstance(value, Node) or bool(value.meta.get("constant"))
+
+
+def traced(node: Any) -> Any:
+    return node.meta.get("val") if isinstance(node, Node) else None
+
+
+def is_fp32(node: Any) -> bool:
+    return isinstance(traced(node), torch.Tensor) and traced(node).dtype == torch.float32
+
+
+def same_sizes(a: Any, b: Any) -> bool:
+    """Whether two shapes are equal for every input that the graph accepts."""
+    return len(a) == len(b) and bool(statically_known_true(sym_eq(tuple(a), tuple(b))))
+
+
+def only_user(node: Node) -> Node | None:
+    """The one node that reads `node`, if it computes in the same precision."""
+    user = next(iter(node.users)) if len(node.users) == 1 else None
+    return user if user is not None and user.meta.get("kept") == node.meta.get("kept") else None
+
+
+def insert(before: Node, target: Callable[..., Any], *args: Any, val: Any = None, **kwargs: Any) -> Node:
+    """A new call, ahead of `before` and of the same module. With constant arguments it is constant."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta.update({key: before.meta.get(key) for key in ("module", "kept", "stack")}, val=val)
+    node.meta["constant"] = all(map(is_constant, node.all_input_nodes))
+    return node
+
+
+def replace(old: Node, new: Node) -> None:
+    """Make `new` stand for `old`, also as the result of the modules that `old` ended."""
+    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+    new.meta.setdefault("ends", []).extend(old.meta.get("ends", []))
+    if not old.users:
+        old.graph.erase_node(old)
+
+
+def absorb(node: Node, user: Node, name: str) -> None:
+    """Record that pass `name` made `node` do the work of `user` too, and remove `user`."""
+    fired(node, name)
+    node.meta.setdefault("covers", []).append(user.meta["module"])
+    node.meta["ends"] = []  # The values from before the fusion no longer exist.
+    replace(user, node)
+
+
+def fired(node: Node, name: str) -> None:
+    node.meta.setdefault("fired", []).append(name)
+
+
+def leave(node: Node, reason: str) -> None:
+    node.meta.setdefault("left", []).append(reason)
+
+
+def evaluate(node: Node, values: dict[Node, Any]) -> Any:
+    """Run `node` as written, after whichever of its inputs are not yet in `values`."""
+    if node not in values:
+        if "weight" in node.meta:
+            return node.meta["weight"]
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: evaluate(arg, values))
+        values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return values[node]
+
+
+def last_uses(graph: Graph) -> dict[Node, list[Node]]:
+    """For each node, the nodes whose values can be freed once it has run."""
+    last = {source: node for node in graph.nodes for source in node.all_input_nodes}
+    freed: dict[Node, list[Node]] = {node: [] for node in graph.nodes}
+    for source, node in last.items():
+        freed[node].append(source)
+    return freed
+
+
+def run(graph: Graph, inputs: list[torch.Tensor]) -> list[Any]:
+    """Interpret a captured graph in FP32."""
+    values: dict[Node, Any] = {}
+    for node, freed in last_uses(graph).items():
+        if node.op == "output":
+            return list(torch.fx.map_arg(operands(node)[0], lambda arg: evaluate(arg, values)))
+        values[node] = inputs[node.meta["input"]] if "input" in node.meta else evaluate(node, values)
+        for source in freed:
+            del values[source]
+    raise AssertionError("The graph has no output.")

@@ -1,0 +1,31 @@
+"""The rewrites of `fusion="graph"`. Each matches graph structure and edits the graph in place.
+
+To add one, write a function like these, list it here, and give it its place in `recipe.PASS_NAMES`.
+"""
+
+from collections.abc import Callable
+
+from torch.fx import Graph
+
+from bf16lab.transforms.graph.passes.embeddings import dot_interaction, merge_embeddings
+from bf16lab.transforms.graph.passes.epilogues import conv_activation, conv_add, linear_activation, linear_add
+from bf16lab.transforms.graph.passes.folding import fold_batch_norm, fold_constants
+from bf16lab.transforms.graph.passes.kernel_choices import channels_last, prepack_weights
+from bf16lab.transforms.graph.passes.linears import merge_linears
+
+PASSES: dict[str, Callable[[Graph], None]] = {
+    rewrite.__name__: rewrite
+    for rewrite in (
+        fold_constants,
+        fold_batch_norm,
+        conv_add,
+        conv_activation,
+        linear_activation,
+        linear_add,
+        merge_linears,
+        merge_embeddings,
+        dot_interaction,
+        channels_last,
+        prepack_weights,
+    )
+}

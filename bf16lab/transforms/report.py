@@ -1,0 +1,62 @@
+"""The record of what was done to a model."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bf16lab.messages import listing, place
+from bf16lab.recipe import Recipe
+
+
+class Fired(NamedTuple):
+    """One rewrite: the pass, and the module path where it applied."""
+
+    name: str
+    module: str
+
+
+class Left(NamedTuple):
+    """A module that was not rewritten, and why."""
+
+    module: str
+    reason: str
+
+
+@dataclass(repr=False)
+class Optimization:
+    """What an optimized model really runs. Every optimized model has one, as `.optimization`."""
+
+    recipe: Recipe
+    passes: list[Fired] = field(default_factory=list)
+    left: list[Left] = field(default_factory=list)
+    #: Departures from the recipe, and anything else that changes how its results should be read.
+    notes: list[str] = field(default_factory=list)
+    #: Graphs built, and calls that a graph served.
+    graphs: int = 0
+    graph_calls: int = 0
+    #: Calls that no graph could serve, by reason. They ran eagerly, in the recipe's precision.
+    fallbacks: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def eager_calls(self) -> int:
+        return self.fallbacks.total()
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How often each pass fired."""
+        return Counter(fired.name for fired in self.passes)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def __repr__(self) -> str:
+        groups: dict[str, list[str]] = defaultdict(list)
+        for name, module in self.passes:
+            groups[name].append(place(module))
+        for module, reason in self.left:
+            groups[f"left, as {reason}"].append(place(module))
+        lines = [f"{title} ({len(modules)}): {listing(modules)}" for title, modules in groups.items()]
+        lines += [f"note: {note}" for note in self.notes]
+        lines += [f"{count} eager calls, as {reason}" for reason, count in self.fallbacks.items()]
+        return "\n  ".join([repr(self.recipe), *lines])

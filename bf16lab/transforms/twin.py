@@ -1,0 +1,121 @@
+"""Copies of a module tree, with control over what happens to its tensors."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from bf16lab import _torch
+from bf16lab.trees import parts
+
+#: The attribute under which a module lists what was installed on it, with what each entry replaced.
+INSTALLED = "_bf16lab_installed"
+#: The attribute under which a low-precision weight may keep (its version, its FP32 value).
+ORIGINAL = "_bf16lab_original"
+_NOTHING = object()
+_ATOMS = (type(None), bool, int, float, str)
+
+
+def install(module: nn.Module, name: str, value: Any) -> None:
+    """Set an attribute on this one instance. Twins of the module will not have it."""
+    attributes = vars(module)
+    attributes.setdefault(INSTALLED, {}).setdefault(name, attributes.get(name, _NOTHING))
+    attributes[name] = value
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes as they were before any `install`."""
+    attributes = {**vars(module), **vars(module).get(INSTALLED, {}), INSTALLED: _NOTHING}
+    return {name: value for name, value in attributes.items() if value is not _NOTHING}
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """The attributes that the module's author gave it, other than parameters, buffers and children."""
+    return {
+        name: value for name, value in own_attributes(module).items() if name not in _torch.MODULE_INTERNALS
+    }
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    parameters, buffers, _ = _torch.registries(module)
+    return {name: tensor for name, tensor in (*parameters.items(), *buffers.items()) if tensor is not None}
+
+
+def like(original: Tensor, value: Tensor) -> Tensor:
+    """`value` as a frozen parameter if `original` is a parameter."""
+    return nn.Parameter(value, requires_grad=False) if isinstance(original, nn.Parameter) else value
+
+
+def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy of `model` in which each tensor is `convert(tensor)`. Tied tensors stay tied.
+
+    It works where `copy.deepcopy` does not: tensors with a gradient history are detached, and an
+    attribute that cannot be copied, such as a lock, is shared.
+    """
+    memo: dict[int, Any] = {}
+    modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    for module in modules:
+        memo[id(module)] = object.__new__(type(module))
+        for part in parts([own_tensors(module), state_of(module)]):
+            if isinstance(part, Tensor) and id(part) not in memo and not is_lazy(part):
+                memo[id(part)] = like(part, convert(part))
+        # A hook may be a method of an object in which the user collects results.
+        for hook in (hook for table in _torch.forward_hooks(module) for hook in table.values()):
+            if not is_library_hook(hook) and not isinstance(getattr(hook, "__self__", None), nn.Module):
+                memo[id(hook)] = hook
+    for module in modules:
+        copied = vars(memo[id(module)])
+        for name, value in own_attributes(module).items():
+            if isinstance(value, _ATOMS):
+                copied[name] = value
+            elif name in _torch.MODULE_INTERNALS and not value:
+                copied[name] = type(value)()
+            elif name != "_compiled_call_impl":
+                try:
+                    copied[name] = copy.deepcopy(value, memo)
+                except Exception:
+                    copied[name] = value
+    return memo[id(model)]  # type: ignore[no-any-return]
+
+
+def is_library_hook(hook: Callable[..., Any]) -> bool:
+    """Whether a hook is part of how a layer computes, as `weight_norm` is, and so can be traced."""
+    return str(getattr(hook, "__module__", "")).partition(".")[0] in ("torch", "transformers")
+
+
+def fp32_value(tensor: Tensor) -> Tensor:
+    """A weight of an optimized model as the plain FP32 tensor that it stands for."""
+    made_at, original = getattr(tensor, ORIGINAL, (None, None))
+    if made_at is None:
+        return tensor.detach()
+    current = original is not None and made_at == _torch.version(tensor)
+    return original if current else tensor.detach().float()  # type: ignore[return-value]
+
+
+def scratch(model: nn.Module) -> nn.Module:
+    """An FP32 twin whose forward can run without changing `model`. It shares the parameters."""
+    return twin(model, lambda t: fp32_value(t) if isinstance(t, nn.Parameter) else fp32_value(t).clone())
+
+
+def native_dtype(model: nn.Module) -> torch.dtype:
+    """The dtype in which most of the model's weights are stored."""
+    sizes: Counter[torch.dtype] = Counter()
+    for weight in model.parameters():
+        if not is_lazy(weight) and weight.is_floating_point():
+            sizes[torch.float32 if hasattr(weight, ORIGINAL) else weight.dtype] += weight.numel()
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+class ScriptedModel(nn.Module):
+    """A Python shell for a TorchScript model, whose own attributes cannot be replaced."""
+
+    def __init__(self, scripted: nn.Module) -> None:
+        super().__init__()
+        self.scripted = scripted
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.scripted(*args, **kwargs)

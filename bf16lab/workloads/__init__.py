@@ -1,0 +1,6 @@
+"""Models with inputs: the samples, hub models, and your own."""
+
+from bf16lab.workloads.catalog import SAMPLES, load_workload
+from bf16lab.workloads.workload import Batch, Workload
+
+__all__ = ["SAMPLES", "Batch", "Workload", "load_workload"]

@@ -1,0 +1,92 @@
+"""The samples by name. To add one, write a function from a `Request` to a `Workload` and list it here."""
+
+import os
+from dataclasses import dataclass, replace
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from bf16lab.messages import require_count, unknown
+from bf16lab.modes import exact
+from bf16lab.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `load_workload`, checked and with the sample's defaults filled in."""
+
+    name: str
+    batch: int
+    batches: int
+    data: Path | None
+    pretrained: bool
+    length: int | None
+    table_rows: int | None
+
+    def refuse(self, *options: str) -> None:
+        """An option that a workload cannot honour is an error, never ignored."""
+        for option in options:
+            if getattr(self, option):
+                raise ValueError(f"{option}= does not apply to {self.name}.")
+
+
+@dataclass(frozen=True)
+class Sample:
+    #: The module in this package whose `load` builds it. It is imported when needed.
+    module: str
+    batch: int
+    about: str
+
+
+SAMPLES = {
+    "digits": Sample("digits", 64, "Small CNN, trained on handwritten digits"),
+    "resnet18": Sample("resnet", 1, "ResNet-18"),
+    "bert-small": Sample("bert", 1, "BERT with 4 layers"),
+    "resnet50": Sample("resnet", 1, "ResNet-50"),
+    "resnext101": Sample("resnet", 1, "ResNeXt-101 32x4d"),
+    "bert-large": Sample("bert", 1, "BERT-Large"),
+    "dlrm": Sample("dlrm", 64, "DLRM with 26 tables"),
+}
+
+
+def load_workload(
+    name: str | os.PathLike[str],
+    *,
+    batch: int | None = None,
+    data: str | os.PathLike[str] | None = None,
+    pretrained: bool = False,
+    length: int | None = None,
+    table_rows: int | None = None,
+    batches: int = 4,
+    seed: int = 0,
+) -> Workload:
+    """A sample by name, a hub model as "hf:NAME", or a model saved in a folder.
+
+    `data` is a text file, an image folder or a Criteo log, of which at most `batches` batches are read.
+    `length` is the tokens in a sequence, and `table_rows` the rows in each of DLRM's tables.
+    """
+    for option, value in {"batch": batch, "length": length, "table_rows": table_rows}.items():
+        if value is not None:
+            require_count(option, value)
+    require_count("batches", batches)
+    path = None if data is None else Path(data).expanduser()
+    if path is not None and not path.exists():
+        raise FileNotFoundError(f"There is no data at {path}.")
+    name = os.fspath(name).strip()
+    if name.lower() in SAMPLES:
+        name = name.lower()
+        sample = SAMPLES[name]
+    elif name.startswith("hf:") or Path(name).expanduser().is_dir():
+        sample = Sample("hub", 1, "")
+    else:
+        error = unknown("workload", name, SAMPLES)
+        error.add_note(
+            f"For a hub model, write 'hf:{name if '/' in name else 'OWNER/NAME'}'; or give a folder."
+        )
+        raise error
+    request = Request(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
+    load = import_module(f"bf16lab.workloads.{sample.module}").load
+    with exact(torch.device("cpu"), seed):
+        workload: Workload = load(request)
+    return replace(workload, model=workload.model.eval(), name=name)

@@ -1,0 +1,68 @@
+"""DLRM with MLPerf's layer sizes, in plain PyTorch: merging its lookups is left to the graph passes."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from bf16lab.workloads import tasks
+from bf16lab.workloads.catalog import Request
+from bf16lab.workloads.data.criteo import COUNTS, TABLES, read_criteo
+from bf16lab.workloads.workload import Batch, Workload
+
+WIDTH = 128
+
+
+def _mlp(*sizes: int) -> list[nn.Module]:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(sizes):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.kaiming_normal_(linear.weight)
+        layers += [linear, nn.ReLU()]
+    return layers
+
+
+class DLRM(nn.Module):
+    """Takes 13 numbers and 26 ids for each sample, and returns the logit of a click."""
+
+    pairs: Tensor
+
+    def __init__(self, table_rows: int) -> None:
+        super().__init__()
+        self.bottom = nn.Sequential(*_mlp(COUNTS, 512, 256, WIDTH))
+        self.tables = nn.ModuleList(
+            nn.Embedding.from_pretrained(
+                torch.empty(table_rows, WIDTH).uniform_(-0.2, 0.2), freeze=False, sparse=True
+            )
+            for _ in range(TABLES)
+        )
+        self.register_buffer("pairs", torch.tril_indices(TABLES + 1, TABLES + 1, -1), persistent=False)
+        self.top = nn.Sequential(*_mlp(WIDTH + self.pairs.shape[1], 1024, 1024, 512, 256, 1)[:-1])
+
+    def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
+        dense = self.bottom(dense)
+        features = torch.stack([dense, *(table(ids[:, i]) for i, table in enumerate(self.tables))], dim=1)
+        products = torch.bmm(features, features.transpose(1, 2))
+        interactions = products[:, self.pairs[0], self.pairs[1]]
+        return self.top(torch.cat([dense, interactions], dim=1)).squeeze(1)  # type: ignore[no-any-return]
+
+
+def load(request: Request) -> Workload:
+    request.refuse("pretrained", "length")
+    table_rows = request.table_rows or 100_000
+    wanted = request.batch * request.batches
+    if request.data:
+        counts, ids, clicks = read_criteo(request.data, wanted)
+        if len(ids) < request.batch:
+            raise ValueError(f"{request.data} has {len(ids)} rows, too few for batch={request.batch}.")
+        dense, ids = counts.clamp(min=0).log1p(), ids % table_rows
+    else:
+        dense, ids = torch.rand(wanted, COUNTS) * 2, torch.randint(table_rows, (wanted, TABLES))
+        clicks = (torch.rand(wanted) < 0.25).float()
+    rows = torch.arange(len(ids) // request.batch * request.batch).split(request.batch)
+    batches = [
+        Batch((dense[part], ids[part]), target=None if clicks is None else clicks[part]) for part in rows
+    ]
+    return Workload.of(
+        DLRM(table_rows), batches, loss=tasks.click_loss, random_weights=True, random_inputs=not request.data
+    )

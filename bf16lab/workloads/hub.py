@@ -1,0 +1,131 @@
+"""Models from the Hugging Face hub or a folder: text encoders, language models and image models."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bf16lab.workloads import resnet, tasks
+from bf16lab.workloads.catalog import Request
+from bf16lab.workloads.data.images import image_batches
+from bf16lab.workloads.data.text import masked_batches, sequence_length, text_batch, token_rows
+from bf16lab.workloads.download import fetch
+from bf16lab.workloads.workload import Batch, Workload
+
+_SAFE = {"trust_remote_code": False, "local_files_only": True}
+
+
+def load(request: Request) -> Workload:
+    name = request.name.removeprefix("hf:")
+    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else fetch(name)
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{name} has no config.json. Save a model there with save_pretrained().")
+    if not any(folder.glob("*.safetensors")):
+        raise FileNotFoundError(f"{name} has no safetensors weights, and pickled weights are never opened.")
+    if "pretrained_cfg" in json.loads((folder / "config.json").read_text(encoding="utf-8")):
+        return resnet.load_checkpoint(request, folder)
+    return load_transformer(request, folder)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """What matters in transformers' loading report goes into the workload's notes."""
+    log = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
+
+
+@_quiet()
+def load_transformer(request: Request, folder: Path, kind: Any = None) -> Workload:
+    request.refuse("table_rows")
+    config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
+    kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    model, loading = kind.from_pretrained(
+        folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_SAFE
+    )
+    if model.main_input_name == "input_ids":
+        workload = _text(request, folder, model)
+    elif model.main_input_name == "pixel_values":
+        workload = _images(request, folder, model)
+    else:
+        raise ValueError(
+            f"{request.name} takes {model.main_input_name}, and only text and images are prepared for you. "
+            "Make its inputs yourself and pass Workload(model, kwargs={...})."
+        )
+    notes = list(workload.notes)
+    if config.dtype in (torch.bfloat16, torch.float16):
+        notes.append(f"The checkpoint is stored in {config.dtype}, so the FP32 weights were rounded before.")
+    if missing := sorted(loading["missing_keys"]):
+        notes.append(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; those are random.")
+    return replace(workload, notes=notes, random_weights=bool(missing))
+
+
+def _text(request: Request, folder: Path, model: Any) -> Workload:
+    config = model.config
+    if not any(
+        (folder / name).is_file() for name in ("tokenizer.json", "vocab.txt", "vocab.json")
+    ) and not any(folder.glob("*.model")):
+        raise FileNotFoundError(
+            f"{request.name} has no tokenizer. Save it there with tokenizer.save_pretrained()."
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_SAFE)
+    limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 1 << 20)
+    probe = tokenizer("a", return_special_tokens_mask=True)
+    special = probe["special_tokens_mask"]
+    ids = probe["input_ids"]
+    frame = ids[: special.index(0)], ids[len(ids) - special[::-1].index(0) :]
+    rows = token_rows(
+        request,
+        lambda text: tokenizer.encode(text, add_special_tokens=False),
+        sequence_length(request, limit),
+        frame,
+    )
+    if config.is_encoder_decoder:
+        start = config.decoder_start_token_id
+        batches = []
+        for part in rows:
+            # The decoder is fed the opening of the same text, as if it were copying it.
+            target = part[:, : max(2, part.shape[1] // 4)].contiguous()
+            shifted = torch.cat([torch.full_like(target[:, :1], start), target[:, :-1]], dim=1)
+            batches.append(text_batch(part, target, decoder_input_ids=shifted, use_cache=False))
+        return Workload.of(model, batches, loss=tasks.cross_entropy if model.can_generate() else None)
+    if model.can_generate():
+        following = torch.cat([rows[..., 1:], torch.full_like(rows[..., :1], tasks.IGNORED)], dim=-1)
+        batches = [
+            text_batch(part, target, use_cache=False) for part, target in zip(rows, following, strict=True)
+        ]
+        return Workload.of(model, batches, loss=tasks.cross_entropy, metric=tasks.perplexity)
+    if type(model).__name__.endswith("ForMaskedLM") and tokenizer.mask_token_id is not None:
+        batches = masked_batches(rows, tokenizer.mask_token_id, tokenizer.all_special_ids)
+        return Workload.of(model, batches, loss=tasks.cross_entropy, metric=tasks.accuracy)
+    return Workload.of(model, [text_batch(part, None) for part in rows])
+
+
+def _images(request: Request, folder: Path, model: Any) -> Workload:
+    request.refuse("length")
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(folder, **_SAFE)
+    classifies = type(model).__name__.endswith("ForImageClassification")
+    images, notes = image_batches(
+        request,
+        lambda image: processor(image, return_tensors="pt")["pixel_values"][0],
+        classes=model.config.num_labels if classifies else None,
+        names=model.config.label2id if classifies else None,
+    )
+    batches = [Batch(kwargs={"pixel_values": batch.args[0]}, target=batch.target) for batch in images]
+    if not classifies:
+        return Workload.of(model, batches, notes=notes)
+    return Workload.of(model, batches, loss=tasks.cross_entropy, metric=tasks.accuracy, notes=notes)

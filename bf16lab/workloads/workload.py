@@ -1,0 +1,78 @@
+"""A model, the inputs to run it on, and how to score it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from bf16lab import trees
+
+
+@dataclass(repr=False, eq=False)
+class Batch:
+    """The inputs of one call, `model(*args, **kwargs)`, and the labels if there are any."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    target: Any = None
+
+    def __post_init__(self) -> None:
+        self.args, self.kwargs = trees.as_call(self.args, self.kwargs)
+
+
+@dataclass(repr=False, eq=False)
+class Workload:
+    """Any module, with an example call: `Workload(model, args=(x,))`."""
+
+    model: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    name: str = ""
+    #: The example's labels.
+    target: Any = None
+    #: More inputs for checking. Each is a `Batch`, a tuple of arguments, a dict of keywords or a tensor.
+    batches: Sequence[Any] = ()
+    #: `loss(output, target)`, for training.
+    loss: Callable[[Any, Any], Tensor] | None = None
+    #: `metric(output, target)`, such as accuracy. It is averaged over the batches that have labels.
+    metric: Callable[[Any, Any], float] | None = None
+    #: Set these for stand-ins. Every error figure then says so.
+    random_weights: bool = False
+    random_inputs: bool = False
+    notes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(f"A workload needs a torch.nn.Module, not {type(self.model).__name__}.")
+        self.args, self.kwargs = trees.as_call(self.args, self.kwargs)
+        self.name = self.name or type(self.model).__name__
+        self.batches = [_as_batch(batch) for batch in self.batches]
+
+    @classmethod
+    def of(cls, model: nn.Module, batches: Sequence[Batch], **options: Any) -> "Workload":
+        """The first batch is the example, and the rest are for checking."""
+        first, *rest = batches
+        return cls(model, first.args, first.kwargs, target=first.target, batches=rest, **options)
+
+    @property
+    def all_batches(self) -> list[Batch]:
+        return [Batch(self.args, self.kwargs, self.target), *self.batches]
+
+    @property
+    def inputs(self) -> str:
+        """The example's shapes, in words."""
+        tensors = trees.named_tensors({**dict(enumerate(self.args)), **self.kwargs}).items()
+        shapes = [(name, "x".join(map(str, tensor.shape)) or "scalar") for name, tensor in tensors]
+        return ", ".join(shape if name.isdigit() else f"{name} {shape}" for name, shape in shapes)
+
+    def __repr__(self) -> str:
+        marks = [f", random {what}" for what in ("weights", "inputs") if getattr(self, f"random_{what}")]
+        return f"<Workload {self.name}: {self.inputs}{''.join(marks)}>"
+
+
+def _as_batch(value: Any) -> Batch:
+    if isinstance(value, Batch):
+        return value
+    return Batch(kwargs=value) if hasattr(value, "keys") else Batch(value)
