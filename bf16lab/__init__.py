@@ -7,7 +7,7 @@ from bf16lab.recipe import Recipe
 
 if TYPE_CHECKING:
     from bf16lab import nn, plots
-    from bf16lab.comparison import compare
+    from bf16lab.comparison import compare, weigh_passes
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
     from bf16lab.transforms import optimize
@@ -26,6 +26,7 @@ __all__ = [
     "optimize",
     "plots",
     "probe_hardware",
+    "weigh_passes",
 ]
 
 _HOMES = {
@@ -36,6 +37,7 @@ _HOMES = {
     "load_workload": "workloads",
     "optimize": "transforms",
     "probe_hardware": "hardware",
+    "weigh_passes": "comparison",
 }
 
 

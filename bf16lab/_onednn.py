@@ -36,6 +36,8 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def has_kernels(dtype: torch.dtype) -> bool:
     """Whether oneDNN accepts the dtype on this CPU. It may still be emulating it."""
+    if not torch.backends.mkldnn.is_available():
+        return False
     if dtype == torch.bfloat16:
         return bool(_ops._is_mkldnn_bf16_supported())
     if dtype == torch.float16:

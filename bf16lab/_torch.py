@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 #: The attributes that every module has, as opposed to those its author gave it.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -30,6 +31,11 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
 def plain_dispatch() -> AbstractContextManager[None]:
     """Inside, tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+
+
+def traceable_map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Map over nested tensors in a way that torch.compile follows without splitting its graph."""
+    return tree_map_only(Tensor, function, value)
 
 
 def is_operator(target: Any) -> bool:
@@ -104,6 +110,13 @@ def compiling_frozen() -> Iterator[None]:
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 8192}
     with torch._inductor.config.patch(freezing=True), torch._dynamo.config.patch(limits):
         yield
+
+
+def generated_namespaces() -> list[dict[str, Any]]:
+    """The globals of each module that Inductor has generated, which hold its kernels and frozen weights."""
+    from torch._inductor.codecache import PyCodeCache
+
+    return [vars(module) for module in PyCodeCache.modules]
 
 
 def compiled_graph_count() -> int:

@@ -1,7 +1,9 @@
 """The wording that error messages and notes share."""
 
-from collections.abc import Collection, Iterable
+import math
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
+from html import escape
 
 
 def unknown(what: str, value: object, choices: Collection[str]) -> ValueError:
@@ -35,3 +37,26 @@ def listing(names: Iterable[str], most: int = 3) -> str:
     names = list(dict.fromkeys(names))
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def figure(value: float, digits: int = 3) -> str:
+    """A measured number, cut to the digits that mean something. NaN, for not measured, is blank."""
+    if math.isnan(value):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) and abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def as_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as lines of text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def as_html_table(rows: Sequence[Sequence[str]]) -> str:
+    """A table whose first row is the header. Every cell is escaped."""
+    style = 'style="padding:2px 10px;text-align:left"'
+    head, *body = (
+        "<tr>" + "".join(f"<{tag} {style}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
+    )
+    return f'<table style="margin:6px 0"><thead>{head}</thead><tbody>{"".join(body)}</tbody></table>'

@@ -1,6 +1,7 @@
 """How far one output is from another."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -50,11 +51,119 @@ def relative_l2(reference: Tensor, actual: Tensor) -> float:
     return distance / size if size > 0 and math.isfinite(distance) else math.inf
 
 
-def worst_error(reference: Any, actual: Any) -> float:
-    """The relative L2 error of the worst floating-point output.
+def real_positions(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+    """For each side of a text model, where its sequences are not padding, from the usual keyword inputs."""
+    masks = {}
+    if isinstance(padding := kwargs.get("src_key_padding_mask"), Tensor):
+        masks["encoder"] = padding == 0
+    if isinstance(mask := kwargs.get("attention_mask"), Tensor) and mask.ndim == 2:
+        masks["encoder"] = mask != 0
+    if isinstance(mask := kwargs.get("decoder_attention_mask"), Tensor) and mask.ndim == 2:
+        masks["decoder"] = mask != 0
+    elif "encoder" in masks and not any(name.startswith("decoder_") for name in kwargs):
+        masks["decoder"] = masks["encoder"]
+    return masks
+
+
+def unpadded(reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
+    """As `paired`, without the padded positions of each (batch, length, features) output."""
+    masks = real_positions(kwargs)
+    pairs = []
+    for name, expected, found in paired(reference, actual):
+        mask = masks.get("encoder" if name.startswith("encoder") else "decoder")
+        if mask is not None and expected.ndim == 3 and expected.shape[:2] == mask.shape and not mask.all():
+            expected, found = expected[mask], found[mask]
+        pairs.append((name, expected, found))
+    return pairs
+
+
+def worst_error(reference: Any, actual: Any, kwargs: Mapping[str, Any] | None = None) -> float:
+    """The relative L2 error of the worst floating-point output, padding left out.
 
     An output of integers alone, such as class ids, is scored by the share of them that changed.
     """
-    pairs = paired(reference, actual)
+    pairs = unpadded(reference, actual, kwargs or {})
     errors = [relative_l2(a, b) for _, a, b in pairs if is_inexact(a)]
-    return max(errors or [float((a != b).float().mean()) for _, a, b in pairs if a.numel()], default=0.0)
+    return max(errors or [changed_share(a, b) for _, a, b in pairs], default=0.0)
+
+
+def changed_share(reference: Tensor, actual: Tensor) -> float:
+    return int((reference != actual).sum()) / max(reference.numel(), 1)
+
+
+def is_scores(name: str, tensor: Tensor) -> bool:
+    """Whether the last dimension is a choice: so named, or the only or first unnamed output."""
+    named = any(word in name for word in ("logit", "score", "prob"))
+    unnamed = name in ("", "0") and tensor.ndim in (2, 3)
+    return tensor.is_floating_point() and tensor.ndim > 1 and tensor.shape[-1] > 1 and (named or unnamed)
+
+
+def _log_probabilities(scores: Tensor, probabilities: bool) -> Tensor:
+    scores = scores.double()
+    return (scores.clamp(min=1e-300).log() if probabilities else scores).log_softmax(-1)
+
+
+def kl_divergence(reference: Tensor, actual: Tensor) -> float:
+    """KL(reference || actual) in nats, averaged over rows. Takes logits, or probabilities that sum to 1."""
+    probabilities = bool((reference >= 0).all() and ((reference.sum(-1) - 1).abs() < 1e-3).all())
+    total = 0.0
+    rows = max(1, (1 << 20) // reference.shape[-1])  # In pieces, since FP64 copies of logits are large.
+    for expected, found in zip(*(t.flatten(0, -2).split(rows) for t in (reference, actual)), strict=True):
+        p, q = _log_probabilities(expected, probabilities), _log_probabilities(found, probabilities)
+        total += float(torch.where(p.exp() > 0, p.exp() * (p - q), 0).sum())
+    return max(total, 0.0) / max(reference[..., 0].numel(), 1) if math.isfinite(total) else math.inf
+
+
+def top1_changed(reference: Tensor, actual: Tensor) -> float:
+    """The share of rows whose best choice changed. A row with a new NaN counts as changed."""
+    broken = actual.isnan().any(-1) & ~reference.isnan().any(-1)
+    return changed_share(reference.argmax(-1), actual.argmax(-1).masked_fill(broken, -1))
+
+
+def ranks_changed(reference: Tensor, actual: Tensor) -> float:
+    """The share of rows in which the best five are no longer the same ones in the same strict order."""
+    best = reference.topk(min(5, reference.shape[-1]))
+    now = actual.gather(-1, best.indices)
+    reordered = (best.values.diff() < 0) & ~(now.diff() < 0)
+    displaced = (actual > now[..., -1:]).sum(-1) >= now.shape[-1]
+    return float((reordered.any(-1) | displaced).double().mean())
+
+
+def describe_outputs(reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A row of `study.outputs` for each tensor."""
+    rows = []
+    for name, expected, found in unpadded(reference, actual, kwargs):
+        row: dict[str, Any] = {"output": name or "output"}
+        if not is_inexact(expected):
+            row["top1"] = changed_share(expected, found)
+        elif expected.numel():
+            row |= _distances(expected.to_dense(), found.to_dense())
+            if is_scores(name, expected):
+                row |= {key: score(expected, found) for key, score in SCORE_METRICS.items()}
+        rows.append(row)
+    return rows
+
+
+SCORE_METRICS = {"kl": kl_divergence, "top1": top1_changed, "ranks": ranks_changed}
+
+
+def _distances(reference: Tensor, actual: Tensor) -> dict[str, float]:
+    relative = relative_l2(reference, actual)
+    nonfinite = int((reference.isfinite() & ~actual.isfinite()).sum())
+    if not math.isfinite(relative):
+        return {"relative": relative, "centred": relative, "max_abs": math.inf, "nonfinite": nonfinite}
+    expected, found = (
+        (torch.view_as_real(t).flatten(-2) if t.is_complex() else t).double().nan_to_num(0, 0, 0)
+        for t in (reference, actual)
+    )
+    # Scores often share an offset, which means nothing and makes any error look small beside it.
+    dim = -1 if expected.ndim and expected.shape[-1] > 1 else None
+    centred = relative_l2(expected - expected.mean(dim, keepdim=True), found - found.mean(dim, keepdim=True))
+    lengths = float(expected.norm() * found.norm())
+    return {
+        "relative": relative,
+        "centred": centred,
+        "max_abs": float((found - expected).abs().max()),
+        "cosine": float((expected * found).sum()) / lengths if lengths else math.nan,
+        "nonfinite": nonfinite,
+    }

@@ -76,3 +76,8 @@ def exact(device: torch.device, seed: int = 0) -> Iterator[None]:
     with torch.inference_mode(False), torch.no_grad(), Autocast(device.type, None):  # noqa: SIM117
         with Float32Math(device.type), seeded(seed, device):
             yield
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

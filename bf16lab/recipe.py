@@ -95,3 +95,8 @@ def _names(field: str, value: object) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"{field} takes names, as strings, not {type(value).__name__} with other values.")
     return tuple(sorted(set(names)))
+
+
+#: FP32 on the best kernels, which is the fair rival to BF16; and BF16 on the same.
+BEST_FP32 = Recipe(layout="channels_last", fusion="graph")
+BEST_BF16 = Recipe(precision="bf16", layout="channels_last", fusion="graph")

@@ -90,7 +90,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any, **options: Any) -
     return map_named(lambda _, tensor: function(tensor), value, **options)
 
 
-def named_tensors(value: Any) -> dict[str, Tensor]:
+def named_tensors(value: Any, enter: Callable[[Any], bool] | None = None) -> dict[str, Tensor]:
     """Each tensor in `value` under its dotted path. A bare tensor's path is empty."""
     found: dict[str, Tensor] = {}
 
@@ -98,7 +98,7 @@ def named_tensors(value: Any) -> dict[str, Tensor]:
         found[path] = tensor
         return tensor
 
-    map_named(record, value)
+    map_named(record, value, enter=enter)
     return found
 
 

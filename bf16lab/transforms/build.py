@@ -22,7 +22,9 @@ from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import (
     ScriptedModel,
     fp32_value,
+    has_scripted,
     install,
+    python_modules,
     native_dtype,
     own_tensors,
     scratch,
@@ -51,6 +53,11 @@ class Source:
     forms: dict[str, OutputForm]
     seen: Observation
     notes: tuple[str, ...]
+
+    def widened(self) -> "Source":
+        """As if the model had arrived in FP32, so that its inputs and outputs are FP32 too."""
+        call = cast_floats(self.call, (self.native,), torch.float32)
+        return replace(self, call=call, native=torch.float32, forms=output_forms(self.seen.output))
 
 
 def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
@@ -82,7 +89,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
             seen = observe(copied, cast_floats(call, (native,), torch.float32), device)
             rounded = "its weights were rounded before" if native.itemsize < 4 else "precision is lost there"
             notes.append(f"The model arrived in {native}. It was converted to FP32 first; {rounded}.")
-    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+    if has_scripted(model):
         notes.append(
             "Scripted modules get plain autocast only. Pass the model from before torch.jit for more."
         )
@@ -95,7 +102,7 @@ def apply_recipe(source: Source, recipe: Recipe) -> nn.Module:
         raise TypeError(f"Expected a Recipe, such as Recipe(precision='bf16'), not {recipe!r}.")
     if recipe.precision == "tf32" and source.device.type != "cuda":
         raise ValueError(f"TF32 is for CUDA only, and the model is on {source.device}.")
-    plan = Plan(recipe, source.device, resolve_kept(source.model, recipe.keep_fp32))
+    plan = Plan(recipe, source.device, resolve_kept(source.model, recipe.keep_fp32), has_scripted(source.model))
     notes = list(source.notes)
     if plan.low is not None and "" in plan.kept:
         notes.append("keep_fp32 covers the whole model, so it runs in FP32.")
@@ -134,9 +141,8 @@ def _assemble(
     boundary = Boundary(plan, native, report)
     regions = Regions(plan, report, split)
     untouched = plan.recipe.fusion == "none" and plan.low is None and not plan.channels_last
-    for module in [fast] if untouched and native == torch.float32 else fast.modules():
-        if not isinstance(module, torch.jit.ScriptModule):
-            install(module, "forward", Entry(module, boundary, forms if module is fast else {}))
+    for module in [fast] if untouched and native == torch.float32 else python_modules(fast).values():
+        install(module, "forward", Entry(module, boundary, forms if module is fast else {}))
 
     def train(mode: bool = True) -> nn.Module:
         return _refuse(INFERENCE_ONLY) if mode else fast
@@ -173,6 +179,10 @@ def regions_of(fast: nn.Module) -> Regions:
     return vars(fast)[_REGIONS]  # type: ignore[no-any-return]
 
 
+def report_of(fast: nn.Module) -> Optimization:
+    return regions_of(fast).report
+
+
 def _restore(model: nn.Module, plan: Plan, *rest: Any) -> nn.Module:
     """Rebuild a copied or saved model. Its first call repacks; the example is never stored."""
     device = next((tensor.device for tensor in model.parameters()), plan.device)
@@ -196,7 +206,7 @@ def _prime(fast: nn.Module, source: Source) -> None:
         vars(module).update(state)
         for name, buffer in buffers.items():
             own_tensors(module)[name].data = buffer
-    report: Any = fast.optimization
+    report = report_of(fast)
     report.graph_calls = 0
     report.fallbacks.clear()
 

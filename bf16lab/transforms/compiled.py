@@ -30,6 +30,7 @@ class Compiled:
         self.module, self.plan, self.report = module, plan, report
         self.watch: Watch | None = None
         self.seen: set[Hashable] = set()
+        self.namespaces: list[dict[str, Any]] = []
         if plan.low is not None and plan.recipe.casting == "autocast":
             report.note("Freezing lets torch.compile convert the weights once, as precast does.")
 
@@ -57,7 +58,7 @@ class Compiled:
         self.plan, self.watch, self.seen = plan, Watch(self.module), set()
 
     def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        before = _torch.compiled_graph_count()
+        before, known = _torch.compiled_graph_count(), len(_torch.generated_namespaces())
         try:
             output = self.forward(*args, **kwargs)
         except Exception as error:
@@ -78,4 +79,5 @@ class Compiled:
                 else "torch.compile made no graph: the model runs eagerly."
             )
         self.report.graphs += made
+        self.namespaces += _torch.generated_namespaces()[known:]
         return output

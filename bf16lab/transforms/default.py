@@ -7,15 +7,13 @@ from torch import Tensor, nn
 from bf16lab import hardware, metrics, trees
 from bf16lab.messages import brief
 from bf16lab.modes import exact
-from bf16lab.recipe import Recipe
+from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
 from bf16lab.transforms.build import Source, apply_recipe, prepare
 
 Model = TypeVar("Model", bound=nn.Module)
 
 #: The most relative error that `optimize` accepts when it chooses the recipe.
 DEFAULT_BUDGET = 0.05
-BEST_FP32 = Recipe(layout="channels_last", fusion="graph")
-BEST_BF16 = Recipe(precision="bf16", layout="channels_last", fusion="graph")
 
 
 def optimize(

@@ -15,7 +15,7 @@ from bf16lab.messages import unknown
 from bf16lab.modes import LOW_DTYPES, Autocast
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.operands import Operand, channels_last_format
-from bf16lab.transforms.twin import ORIGINAL, install, like, own_tensors, twin
+from bf16lab.transforms.twin import ORIGINAL, install, like, own_tensors, python_modules, twin
 
 Forward = Callable[..., Any]
 _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -29,6 +29,7 @@ class Plan:
     device: torch.device
     #: The path of every module that computes in FP32, descendants included.
     kept: frozenset[str]
+    scripted: bool = False
 
     @cached_property
     def low(self) -> torch.dtype | None:
@@ -44,8 +45,8 @@ class Plan:
 
     @cached_property
     def autocast(self) -> torch.dtype | None:
-        """A full cast needs autocast too where kept modules hand it FP32 tensors."""
-        return None if self.full and not self.kept else self.low
+        """A full cast needs autocast too where kept or scripted modules stay in FP32."""
+        return None if self.full and not (self.kept or self.scripted) else self.low
 
 
 def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
@@ -62,11 +63,13 @@ def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
 
 def cast_floats(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
     """Cast inside containers. Other objects, such as a cache that the model updates, keep their identity."""
-    return trees.map_tensors(
-        lambda tensor: tensor.to(target) if tensor.dtype in sources else tensor,
-        value,
-        enter=trees.is_container,
-    )
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(target) if tensor.dtype in sources else tensor
+
+    if torch.compiler.is_dynamo_compiling():
+        return _torch.traceable_map(cast, value)
+    return trees.map_tensors(cast, value, enter=trees.is_container)
 
 
 def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Module:
@@ -75,9 +78,7 @@ def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Modul
     wrapped = _operand_ids(source, plan, precast) if operands and not plan.full else set()
     model = twin(source, Tensor.detach)
     made: dict[int, Tensor] = {}
-    for (path, module), before in zip(model.named_modules(), source.modules(), strict=True):
-        if isinstance(module, torch.jit.ScriptModule):
-            continue
+    for (path, module), before in zip(python_modules(model).items(), python_modules(source).values(), strict=True):
         lower = plan.full and path not in plan.kept
         for name, tensor in own_tensors(before).items():
             if id(tensor) in wrapped:
@@ -93,7 +94,7 @@ def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Modul
                 weight.data = weight.data.to(memory_format=channels_last_format(weight))
         if plan.low is not None and path in plan.kept:
             install(module, "forward", _in_fp32(module.forward, plan.low, plan.device.type))
-        elif plan.low is not None and lower and own_tensors(module) and plan.kept:
+        elif plan.low is not None and lower and own_tensors(module) and plan.autocast:
             install(module, "forward", _with_low_inputs(module.forward, plan.low))
     return model
 

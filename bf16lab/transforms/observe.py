@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from bf16lab import _torch, trees
 from bf16lab.modes import exact
-from bf16lab.transforms.twin import is_library_hook, own_tensors, scratch, state_of
+from bf16lab.transforms.twin import is_library_hook, own_tensors, python_modules, scratch, state_of
 from bf16lab.trees import Call
 
 
@@ -49,9 +49,7 @@ def observe(model: nn.Module, call: Call, device: torch.device, *, root_hooks: b
 
 def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool, list[str]]:
     def states() -> dict[str, Any]:
-        modules = [
-            (path, m) for path, m in module.named_modules() if not isinstance(m, torch.jit.ScriptModule)
-        ]
+        modules = python_modules(module).items()
         return {path: [own_tensors(m), {} if recomputes_weights(m) else state_of(m)] for path, m in modules}
 
     with exact(device):

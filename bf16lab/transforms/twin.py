@@ -45,6 +45,16 @@ def own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in (*parameters.items(), *buffers.items()) if tensor is not None}
 
 
+def python_modules(model: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
+    """The modules by path, without those of TorchScript, which cannot be inspected or changed."""
+    named = model.named_modules(prefix=prefix)
+    return {path: module for path, module in named if not isinstance(module, torch.jit.ScriptModule)}
+
+
+def has_scripted(model: nn.Module) -> bool:
+    return any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
+
+
 def like(original: Tensor, value: Tensor) -> Tensor:
     """`value` as a frozen parameter if `original` is a parameter."""
     return nn.Parameter(value, requires_grad=False) if isinstance(original, nn.Parameter) else value
@@ -57,7 +67,7 @@ def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     attribute that cannot be copied, such as a lock, is shared.
     """
     memo: dict[int, Any] = {}
-    modules = [m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule)]
+    modules = list(python_modules(model).values())
     for module in modules:
         memo[id(module)] = object.__new__(type(module))
         for part in parts([own_tensors(module), state_of(module)]):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bf16lab import _torch, trees
 from bf16lab.transforms.observe import recomputes_weights
-from bf16lab.transforms.twin import own_tensors, state_of
+from bf16lab.transforms.twin import own_tensors, python_modules, state_of
 
 
 class Watch:
@@ -16,7 +16,7 @@ class Watch:
         live: dict[int, Any] = {}
         tensors: dict[int, Tensor] = {}
         hooks = []
-        for module in root.modules():
+        for module in python_modules(root).values():
             tensors.update((id(tensor), tensor) for tensor in own_tensors(module).values())
             live.update((id(table), table) for table in _torch.registries(module) if table)
             if module is not root:

@@ -151,7 +151,7 @@ def _flatten(program: ExportedProgram, path: str, kept: Collection[str]) -> Grap
             elif old.op == "call_function":
                 copies[old] = node = graph.node_copy(old, copies.__getitem__)
                 frames = old.meta.get("nn_module_stack", {}).items()
-                stack = [(key, _join(path, inner)) for key, (inner, _) in frames if inner]
+                stack = [(key, _join(path, inner)) for key, (inner, _) in frames if "." in inner]
                 modules = [path, *(module for _, module in stack)]
                 node.meta = {"val": old.meta.get("val"), "module": modules[-1], "stack": stack}
                 node.meta["kept"] = in_fp32 or any(module in kept for module in modules)

@@ -75,9 +75,11 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
     sources = [emit.resolve(source) for source in (layer.x, residual) if source is not None]
     if activation and activation[0] in _HIDE_NAN:
         for source in (source for source in sources if not source.finite):
-            emit.call(ops.require_finite, source)
+            emit.call(ops.require_finite, source).node.meta["title"] = "NaN check"
             source.finite = True
     result = (_conv if layer.is_conv else _linear)(emit, layer, residual, activation or ops.NO_ACTIVATION)
+    epilogue = ["add"] * (residual is not None) + ([activation[0]] if activation else [])
+    result.node.meta["title"] = "+".join(["conv" if layer.is_conv else "linear", *epilogue])
     if layer.is_conv and not layer.has("channels_last"):
         result = emit.call("contiguous", result)
     result.finite = all(source.finite for source in sources)
@@ -95,7 +97,9 @@ def _stock(emit: Emitter, layer: Layer) -> Value:
     weight = layer.weight
     if not layer.is_conv and isinstance(weight, Constant):
         weight = weight.then("contiguous", torch.Tensor.contiguous)
-    return emit.call(function, layer.x, weight, layer.bias, *layer.geometry)
+    result = emit.call(function, layer.x, weight, layer.bias, *layer.geometry)
+    result.node.meta["title"] = function.__name__
+    return result
 
 
 def _unfused(emit: Emitter, result: Value, layer: Layer) -> Value:

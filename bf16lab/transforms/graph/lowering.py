@@ -15,7 +15,7 @@ from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value, each_operand, operands_in
 from bf16lab.transforms.graph.kernels import Layer, lower_layer
-from bf16lab.transforms.graph.nodes import aten, calls, evaluate, is_constant, last_uses, leave, traced
+from bf16lab.transforms.graph.nodes import aten, calls, evaluate, is_constant, last_uses, leave, operands, traced
 from bf16lab.transforms.graph.passes.embeddings import merged_lookup
 
 _MATMULS = (
@@ -53,19 +53,18 @@ class _Lowering:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
             if node.op == "output":
                 # A caller may write to what it gets, so that must not be a constant, or a view of one.
-                outputs = [
-                    self._unshared(source, result)
-                    for source, result in zip(node.args[0], args[0], strict=True)
-                ]  # type: ignore[arg-type]
+                outputs = list(map(self._unshared, operands(node)[0], args[0]))
                 return self.emit.finish(outputs), self.emit.results(outputs)
+            result: Operand
             if "input" in node.meta:
-                self.values[node] = examples[node.meta["input"]]
+                result = examples[node.meta["input"]]
             elif is_constant(node):
-                self.values[node] = _constant(node, args, kwargs)
+                result = _constant(node, args, kwargs)
             else:
-                self.values[node] = result = self._lower(node, args, kwargs)
-                if isinstance(result, Value):
-                    result.node.meta.setdefault("stands_for", []).append(node)
+                result = self._lower(node, args, kwargs)
+            self.values[node] = result
+            if isinstance(result, Value):
+                result.node.meta.setdefault("stands_for", []).append(node)
             for source in freed:
                 del self.values[source]
         raise AssertionError("The graph has no output.")

@@ -84,7 +84,6 @@ def absorb(node: Node, user: Node, name: str) -> None:
     """Record that pass `name` made `node` do the work of `user` too, and remove `user`."""
     fired(node, name)
     node.meta.setdefault("covers", []).append(user.meta["module"])
-    node.meta["ends"] = []  # The values from before the fusion no longer exist.
     replace(user, node)
 
 
@@ -115,13 +114,18 @@ def last_uses(graph: Graph) -> dict[Node, list[Node]]:
     return freed
 
 
-def run(graph: Graph, inputs: list[torch.Tensor]) -> list[Any]:
-    """Interpret a captured graph in FP32."""
+def steps(graph: Graph, inputs: list[torch.Tensor]) -> Iterator[tuple[Node, dict[Node, Any]]]:
+    """Interpret a captured graph as written. Yields each node with the live values, its own among them."""
     values: dict[Node, Any] = {}
     for node, freed in last_uses(graph).items():
         if node.op == "output":
-            return list(torch.fx.map_arg(operands(node)[0], lambda arg: evaluate(arg, values)))
-        values[node] = inputs[node.meta["input"]] if "input" in node.meta else evaluate(node, values)
+            values[node] = list(torch.fx.map_arg(operands(node)[0], values.__getitem__))
+        else:
+            values[node] = inputs[node.meta["input"]] if "input" in node.meta else evaluate(node, values)
+        yield node, values
         for source in freed:
             del values[source]
-    raise AssertionError("The graph has no output.")
+
+
+def run(graph: Graph, inputs: list[torch.Tensor]) -> list[Any]:
+    return next(values[node] for node, values in steps(graph, inputs) if node.op == "output")  # type: ignore[no-any-return]

@@ -19,6 +19,7 @@ from bf16lab.transforms.graph.capture import CaptureError, with_tensors
 from bf16lab.transforms.graph.program import Program, build
 from bf16lab.transforms.observe import Observation, has_user_hooks, observe
 from bf16lab.transforms.report import Left, Optimization
+from bf16lab.transforms.twin import has_scripted, python_modules
 from bf16lab.transforms.watch import Watch
 from bf16lab.trees import Call
 
@@ -155,11 +156,10 @@ class Region:
         return self._refuse(family.refusal) if family.refusal else program
 
     def _build(self, family: _Family, call: Call, inputs: list[Tensor]) -> Program:
-        if hooked := [
-            path
-            for path, m in self.module.named_modules(prefix=self.path)
-            if path != self.path and has_user_hooks(m)
-        ]:
+        if has_scripted(self.module):
+            raise CaptureError("it holds a scripted module")
+        inside = python_modules(self.module, self.path).items()
+        if hooked := [path for path, module in inside if path != self.path and has_user_hooks(module)]:
             raise CaptureError(f"there are hooks on {listing(hooked)}")
         inputs = [tensor.detach().clone() for tensor in inputs]
         wide = with_tensors(call, [t.float() if t.dtype == self.plan.low else t for t in inputs])

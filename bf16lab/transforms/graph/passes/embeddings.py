@@ -109,6 +109,7 @@ def _merge(run: list[Node], join: Node) -> Node:
         stacked = _columns_of(ids) or insert(join, aten.stack.default, ids, -1)
         merged = insert(join, merged_lookup, weight, stacked, starts, sizes)
     merged.meta.update(module=run[0].meta["module"], covers=[part.meta["module"] for part in run[1:]])
+    merged.meta["ends"] = [module for part in run for module in part.meta.get("ends", [])]
     fired(merged, "merge_embeddings")
     return merged
 

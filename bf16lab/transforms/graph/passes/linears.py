@@ -35,6 +35,7 @@ def _merge(group: list[Node]) -> None:
         bias = insert(first, aten.cat.default, biases)
     merged = insert(first, ops.linear, x, insert(first, aten.cat.default, weights), bias, val=traced(first))
     merged.meta["covers"] = [node.meta["module"] for node in group[1:]]
+    merged.meta["stack"] = list(dict.fromkeys(call for node in group for call in node.meta["stack"]))
     for node in group:
         merged.meta.setdefault("fired", []).extend(node.meta.get("fired", []))
     fired(merged, "merge_linears")

@@ -1,11 +1,13 @@
-"""What this machine can do in each precision."""
+"""Which precisions a device computes in natively, judged without running anything."""
 
 import os
 from typing import Literal
 
 import torch
 
+from bf16lab import _onednn
 from bf16lab.messages import unknown
+from bf16lab.modes import LOW_DTYPES
 
 Support = Literal["native", "emulated", "unsupported"]
 PRECISIONS = ("bf16", "fp16", "tf32")
@@ -43,6 +45,11 @@ def support(precision: str, device: str | torch.device = "cpu") -> Support:
         return "unsupported" if precision == "tf32" else "emulated"
     if device.type != "cpu" or precision == "tf32":
         return "unsupported"
+    native = native_flags(precision) and isa_cap() not in _CAPS_WITHOUT[precision]
+    return "native" if native and _onednn.has_kernels(LOW_DTYPES[precision]) else "emulated"
+
+
+def native_flags(precision: str) -> list[str]:
+    """Those of this CPU's flags that stand for arithmetic in the precision."""
     flags = torch.cpu.get_capabilities()
-    has_instructions = any(flags.get(flag) for flag in _NATIVE_FLAGS[precision])
-    return "native" if has_instructions and isa_cap() not in _CAPS_WITHOUT[precision] else "emulated"
+    return [flag for flag in _NATIVE_FLAGS.get(precision, ()) if flags.get(flag)]

@@ -1,0 +1,1 @@
+"""Measurements of one optimized model: time, operators, conversions, memory and error."""

@@ -1,0 +1,40 @@
+"""The tensor memory that an optimized model needs."""
+
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from bf16lab import _onednn, trees
+from bf16lab.measure.events import record
+from bf16lab.measure.taps import compiled_of
+from bf16lab.transforms.build import regions_of
+from bf16lab.transforms.twin import own_tensors
+
+
+def _held(fast: nn.Module) -> Iterator[Tensor]:
+    holders: list[object] = [list(region.store.values()) for region in regions_of(fast).attached]
+    for module in fast.modules():
+        for tensor in own_tensors(module).values():
+            holders += [tensor, vars(tensor)]  # A weight's attributes hold its converted copies.
+    if compiled := compiled_of(fast):
+        holders += [value for space in compiled.namespaces for value in space.values() if isinstance(value, Tensor)]
+    return (part for part in trees.parts(holders) if isinstance(part, Tensor))
+
+
+def held_bytes(fast: nn.Module) -> int:
+    """The weights in all their forms: original, converted and packed."""
+    sizes: dict[int, int] = {}
+    for tensor in _held(fast):
+        if tensor.is_mkldnn:
+            sizes[id(tensor)] = _onednn.packed_bytes(tensor)
+        elif tensor.layout == torch.strided:
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    return sum(sizes.values())
+
+
+def transient_bytes(call: Callable[[], object]) -> int:
+    """The most that one call has allocated at any moment."""
+    changes = [event["args"]["Bytes"] for event in record(call, profile_memory=True) if event["name"] == "[memory]"]
+    return max(accumulate(changes, initial=0))

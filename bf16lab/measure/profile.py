@@ -1,0 +1,131 @@
+"""Where one call's time goes: each operator and each conversion, under the module that ran it."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.profiler import record_function
+
+from bf16lab.measure import conversions, work
+from bf16lab.measure.events import Event, as_trees, record
+from bf16lab.measure.taps import Site, sites_reported
+
+_SITE, _CALL = "bf16lab site ", "bf16lab call"
+
+
+class Op(NamedTuple):
+    """The columns that identify a row of `study.ops`."""
+
+    module: str
+    op: str
+    kind: str
+    shapes: str
+    dtype: str
+    covers: tuple[str, ...] = ()
+    phase: str = "forward"
+
+
+class _Call:
+    """The rows of one profiled call."""
+
+    def __init__(self, root: Event, sites: list[Site]) -> None:
+        self.sites, self.origin_us = sites, root.start_us
+        #: Calls, milliseconds, FLOPs and bytes.
+        self.ops: dict[Op, list[float]] = defaultdict(lambda: [0, 0.0, 0, 0])
+        #: Count, bytes and milliseconds.
+        self.conversions: dict[conversions.Conversion, list[float]] = defaultdict(lambda: [0, 0, 0.0])
+        self.timeline: list[tuple[str, str, float, float]] = []
+        self._visit(root.children, Site(""), Counter())
+
+    def _span(self, name: str, category: str, event: Event) -> None:
+        self.timeline.append((name, category, round(event.start_us - self.origin_us, 3), event.duration_us))
+
+    def _visit(self, events: list[Event], site: Site, unclaimed: Counter[tuple[int, ...]]) -> None:
+        main = max(events, key=lambda event: event.duration_us, default=None)
+        for event in events:
+            if event.name.startswith(_SITE):
+                inner = self.sites[int(event.name.removeprefix(_SITE))]
+                if inner.title.startswith("cpp_fused"):
+                    self._add(Op("", work.kernel_name(inner.title), "elementwise", "", ""), event, event.duration_us)
+                    continue
+                if inner.module != site.module:
+                    self._span(inner.module, "module", event)
+                self._visit(event.children, inner, Counter(inner.weights))
+            elif "::" in event.name:
+                self._operator(event, site, unclaimed, site.title if event is main else "")
+            else:  # A range that the model or the compiler opened.
+                self._visit(event.children, site, unclaimed)
+
+    def _operator(self, event: Event, site: Site, unclaimed: Counter[tuple[int, ...]], title: str) -> None:
+        name = work.plain_name(event.name)
+        own_us = event.duration_us
+        nested = list(conversions.converting_events(event))
+        for inner, source, target in nested:
+            # Each weight is converted once a call, so an activation of the same shape is not taken for it.
+            is_weight = unclaimed[source.shape] > 0
+            unclaimed[source.shape] -= source.dtype != target.dtype
+            row, written = conversions.describe_copy(site.module, source, target, is_weight)
+            _accumulate(self.conversions[row], 1, written, inner.duration_us / 1e3)
+            op = Op(site.module, f"{row.tensor} {row.kind}", "conversion", _shapes([source]), target.dtype)
+            self._add(op, inner, inner.duration_us, 0, written + work.size_in_bytes(source))
+            own_us -= inner.duration_us
+        if nested and name in ("to", "contiguous", "clone", "copy", "to_copy", "type_as"):
+            return
+        kind = work.kind_of(name)
+        shapes = _shapes(work.innermost(event).tensors)
+        covers = site.covers if title or kind == "embedding" else ()
+        op = Op(site.module, title or name, kind, shapes, work.dtype_that_ran(event, kind), covers)
+        self._add(op, event, own_us, *work.amounts(event, kind))
+
+    def _add(self, op: Op, event: Event, own_us: float, flops: int = 0, moved: int = 0) -> None:
+        _accumulate(self.ops[op], 1, own_us / 1e3, flops, moved)
+        if op.kind != "view":
+            self._span(op.op, op.kind, event)
+
+
+def _accumulate(totals: list[float], *amounts: float) -> None:
+    totals[:] = [total + amount for total, amount in zip(totals, amounts, strict=True)]
+
+
+def _shapes(tensors: Iterable[Any]) -> str:
+    return ", ".join("x".join(map(str, tensor.shape)) for tensor in list(tensors)[:3] if tensor.shape)
+
+
+def _median_rows(tables: list[dict[Any, list[float]]], columns: tuple[str, ...]) -> list[dict[str, Any]]:
+    rows = []
+    for key in tables[-1]:
+        samples = zip(*(table[key] for table in tables if key in table), strict=True)
+        medians = (round(statistics.median_low(sample), 5) for sample in samples)
+        rows.append({**key._asdict(), **dict(zip(columns, medians, strict=True))})
+    return rows
+
+
+def profile(fast: nn.Module, call: Callable[[], object], repeats: int) -> dict[str, Any]:
+    """The rows of `ops` and `conversions`, each the median of `repeats` calls, and one call's timeline."""
+    sites: list[Site] = []
+
+    def around(site: Site, run: Callable[[], Any]) -> Any:
+        sites.append(site)
+        with record_function(f"{_SITE}{len(sites) - 1}"):
+            return run()
+
+    def calls() -> None:
+        for _ in range(repeats):
+            with record_function(_CALL):
+                call()
+
+    with sites_reported(fast, around):
+        events = as_trees(record(calls, record_shapes=True))
+    profiled = [_Call(event, sites) for event in events if event.name == _CALL]
+    # The log slows the kernels that write it, so reorders get a call of their own.
+    logged: dict[conversions.Conversion, list[float]] = defaultdict(lambda: [0, 0, 0.0])
+    for row, written, ms in conversions.reorders(fast, call):
+        _accumulate(logged[row], 1, written, ms)
+    amounts = ("count", "bytes", "ms")
+    return {
+        "ops": _median_rows([one.ops for one in profiled], ("calls", "self_ms", "flops", "bytes")),
+        "conversions": _median_rows([one.conversions for one in profiled], amounts) + _median_rows([logged], amounts),
+        "timeline": profiled[-1].timeline,
+    }

@@ -1,0 +1,108 @@
+"""The parent's handle on one worker process."""
+
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from bf16lab.runner import transport
+from bf16lab.turns import CancelledError
+
+#: Sent outside the order of requests, to stop the one that is running.
+CANCEL = b"cancel"
+# Replies take the real stdout before any import, so that nothing printed can corrupt them.
+_START = "import os; out = os.dup(1); os.dup2(2, 1); from bf16lab.runner.worker import main; main(out)"
+#: How long a cancelled worker gets to stop by itself, and so stay warm.
+_GRACE_S = 1.5
+
+
+class WorkerLostError(Exception):
+    """The worker died or was killed. The message says how."""
+
+
+class WorkerProcess:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        # Its own session keeps a notebook's interrupt, which goes to the whole group, away from it.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=environment,
+            start_new_session=True,
+        )
+        self.replies: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return self.process.poll() is None
+
+    def _listen(self) -> None:
+        assert self.process.stdout is not None
+        with suppress(EOFError, ValueError), self.process.stdout as stream:
+            while True:
+                self.replies.put(transport.read(stream))
+        self.replies.put(None)
+
+    def _send(self, *parcels: transport.Parcel) -> None:
+        assert self.process.stdin is not None
+        with suppress(BrokenPipeError):  # The listener reports the death.
+            for parcel in parcels:
+                transport.write(self.process.stdin, parcel)
+
+    def request(self, parcels: list[transport.Parcel], cancel: threading.Event, timeout: float) -> tuple[str, Any]:
+        self.log.seek(0)
+        self.log.truncate()
+        try:
+            self._send(*parcels)
+            return self._wait(cancel, time.monotonic() + timeout, timeout)
+        except BaseException:  # The streams may be in mid-message.
+            self.stop()
+            raise
+
+    def _wait(self, cancel: threading.Event, deadline: float, timeout: float) -> tuple[str, Any]:
+        asked = False
+        while True:
+            if cancel.is_set() and not asked:
+                self._send(transport.Parcel(CANCEL, []))
+                asked, deadline = True, time.monotonic() + _GRACE_S
+            try:
+                reply = self.replies.get(timeout=0.05)
+            except queue.Empty:
+                if time.monotonic() < deadline:
+                    continue
+                if asked:
+                    raise CancelledError from None
+                raise WorkerLostError(f"No answer within timeout={timeout:g} s, so the worker was stopped.") from None
+            if reply is None:
+                raise WorkerLostError(self._obituary())
+            return reply.open()  # type: ignore[no-any-return]
+
+    def _obituary(self) -> str:
+        code = self.process.wait()
+        cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        hint = " It probably ran out of memory: try a smaller batch." if code == -9 else ""
+        self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 400))
+        last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"The worker process {cause}.{hint}" + (f" Its last output: {last}" if last else "")
+
+    def stop(self) -> None:
+        import psutil
+
+        with suppress(psutil.Error):
+            for child in psutil.Process(self.process.pid).children(recursive=True) if self.alive else []:
+                child.kill()  # Such as a compiler.
+        self.process.kill()
+        self.process.wait()
+        self.log.close()
+        with suppress(OSError):
+            if self.process.stdin is not None:
+                self.process.stdin.close()

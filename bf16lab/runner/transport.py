@@ -1,0 +1,82 @@
+"""Messages between this process and its own worker. Tensors cross as raw bytes, outside the pickle."""
+
+import copyreg
+import io
+import pickle
+import struct
+from dataclasses import dataclass
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A pickled value. Its buffers are views of the tensors' own memory."""
+
+    head: bytes
+    buffers: list[Any]
+
+    def digest(self) -> str:
+        """Changes when anything in the value does: a weight, an attribute, the code of a notebook's class."""
+        digest = xxhash.xxh3_128(self.head)
+        for buffer in self.buffers:
+            digest.update(buffer)
+        return digest.hexdigest()
+
+    def open(self) -> Any:
+        return pickle.loads(self.head, buffers=self.buffers)
+
+
+def _tensor(raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str, parameter: bool | None) -> Tensor:
+    stored = torch.from_numpy(raw).view(dtype).view(shape)
+    tensor = stored.permute([order.index(dim) for dim in range(len(order))]).detach().to(device)
+    return tensor if parameter is None else nn.Parameter(tensor, requires_grad=parameter)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
+        if plain and value.numel() and not (value.is_quantized or value.is_meta or value.is_nested):
+            order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
+            stored = value.detach().resolve_conj().permute(order).cpu().contiguous()
+            raw = stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy()
+            parameter = value.requires_grad if isinstance(value, nn.Parameter) else None
+            return _tensor, (raw, value.dtype, list(stored.shape), order, str(value.device), parameter), vars(value) or None
+        if isinstance(value, nn.Module) and is_parametrized(value):  # These refuse to be pickled.
+            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def pack(value: Any) -> Parcel:
+    head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
+    return Parcel(head.getvalue(), [buffer.raw() for buffer in buffers])
+
+
+def write(stream: IO[bytes], parcel: Parcel) -> None:
+    parts = [parcel.head, *parcel.buffers]
+    stream.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
+    for part in parts:
+        stream.write(part)
+    stream.flush()
+
+
+def read(stream: Any) -> Parcel:
+    """Raises EOFError once the other side has gone."""
+
+    def take(size: int) -> Any:
+        # Torch's allocator aligns the memory, as kernels expect of a weight.
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
+        if stream.readinto(buffer) != size:
+            raise EOFError
+        return buffer
+
+    sizes = take(8 * int(take(8).view(np.uint64)[0])).view(np.uint64)
+    head, *buffers = (take(int(size)) for size in sizes)
+    return Parcel(head.tobytes(), buffers)

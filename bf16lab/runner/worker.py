@@ -1,0 +1,64 @@
+"""The worker process. It serves its parent over its standard streams."""
+
+import gc
+import os
+import queue
+import sys
+import threading
+import traceback
+from typing import Any
+
+import torch
+
+from bf16lab.messages import brief
+from bf16lab.runner import transport
+from bf16lab.runner.bench import Bench
+from bf16lab.runner.process import CANCEL
+from bf16lab.turns import CancelledError, exclusive_turn
+
+
+def main(reply_descriptor: int) -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(reply_descriptor, "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # So that a model that reads its input gets none.
+    inbox: queue.SimpleQueue[transport.Parcel] = queue.SimpleQueue()
+    cancelled = threading.Event()
+
+    def listen() -> None:
+        try:
+            while True:
+                parcel = transport.read(requests)
+                if parcel.head == CANCEL:
+                    cancelled.set()
+                else:
+                    cancelled.clear()
+                    inbox.put(parcel)
+                del parcel
+        finally:
+            os._exit(0)  # The parent is gone. No orphan goes on measuring.
+
+    def check() -> None:
+        if cancelled.is_set():
+            raise CancelledError
+
+    threading.Thread(target=listen, daemon=True).start()
+    bench: Any = None
+    while True:
+        status = "unreadable"
+        try:
+            method, threads, args = inbox.get().open()
+            if method == "load":
+                bench = None
+                gc.collect()
+                args = inbox.get().open(), *args
+            status = "failed"
+            torch.set_num_threads(threads)
+            with exclusive_turn(check):
+                if method == "load":
+                    bench = Bench(*args, owned=True)
+                    bench.check = check
+                result = None if method == "load" else getattr(bench, method)(*args)
+            reply = transport.pack(("ok", result))
+        except Exception as error:
+            reply = transport.pack(("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc())))
+        sys.stdout.flush()
+        transport.write(replies, reply)

@@ -1,0 +1,68 @@
+"""A study as text and as HTML. Everything that a user named is escaped."""
+
+import math
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from bf16lab.messages import as_columns, as_html_table, figure
+
+if TYPE_CHECKING:
+    from bf16lab.study.study import Study
+
+
+def heading(study: "Study") -> str:
+    workload, machine = study.workload, study.machine
+    cap = f", capped at {machine.isa_cap}" if machine.isa_cap else ""
+    device = machine.device(workload.device).name
+    return f"{workload.name} ({workload.inputs}) on {device}, {machine.threads} threads{cap}"
+
+
+def _cells(study: "Study") -> list[list[str]]:
+    workload = study.workload
+    error = f"error ({workload.caveat})" if workload.caveat else "error"
+    table = [["recipe", "ms", "speedup", "interval", error, workload.metric or "", "set-up s", "peak MB"]]
+    row: Any
+    for index, row in enumerate(study.summary.itertuples()):
+        timed = not math.isnan(row.speedup)
+        table.append(
+            [
+                row.recipe,
+                figure(row.median_ms) if row.status == "ok" else "failed",
+                f"{row.speedup:.2f}x" if timed else "",
+                f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" if timed and index else "",
+                figure(row.error, 2),
+                figure(row.task_metric, 4),
+                figure(row.setup_s, 2),
+                figure(row.peak_mb),
+            ]
+        )
+    filled = [column for column in zip(*table, strict=True) if any(column[1:])]
+    return [list(cells) for cells in zip(*filled, strict=True)]
+
+
+def _notes(study: "Study") -> list[str]:
+    """Each note once, with the recipes that it is about."""
+    labels: dict[str, list[str]] = {}
+    for label, trial in zip(study.labels, study.trials, strict=True):
+        for note in trial.notes:
+            labels.setdefault(note, []).append(label)
+    about = {note: "; ".join(names) if len(names) < 4 else f"{len(names)} recipes" for note, names in labels.items()}
+    return [*study.workload.notes, *(f"{names}: {note}" for note, names in about.items())]
+
+
+def as_text(study: "Study") -> str:
+    remarks = [*(f"* {text}" for text in study.findings), *(f"- {text}" for text in _notes(study))]
+    return "\n".join([heading(study), *as_columns(_cells(study)), *remarks])
+
+
+def as_html(study: "Study") -> str:
+    def bullets(texts: list[str], style: str = "") -> str:
+        items = "".join(f"<li>{escape(text)}</li>" for text in texts)
+        return f'<ul style="margin:6px 0;line-height:1.45;{style}">{items}</ul>' if texts else ""
+
+    # The classes keep MathJax from typesetting a name with dollar signs.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(heading(study))}</b>'
+        f"{as_html_table(_cells(study))}"
+        f"{bullets(study.findings)}{bullets(_notes(study), 'opacity:.7;font-size:90%')}</div>"
+    )

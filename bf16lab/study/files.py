@@ -1,0 +1,103 @@
+"""A study on disk: versioned JSON, written whole or not at all."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from bf16lab.hardware.machine import Capability, Device, Machine
+from bf16lab.messages import brief
+from bf16lab.recipe import Recipe
+from bf16lab.study.records import Subject, Trial
+
+FORMAT = "bf16lab-study"
+VERSION = 1
+MAX_BYTES = 256 << 20
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
+    """If anything fails, the earlier file is intact and nothing is left beside it."""
+    target = Path(path).expanduser().resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+    return target
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, and an FP16 study is full of them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return [_strict(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+def _lenient(value: dict[str, Any]) -> Any:
+    return float(value["float"]) if value.keys() == {"float"} else value
+
+
+def encode(created: str, workload: Subject, machine: Machine, trials: list[Trial]) -> str:
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "created": created,
+        "workload": asdict(workload),
+        "machine": asdict(machine),
+        "trials": [
+            {field.name: getattr(trial, field.name) for field in fields(trial)} | {"recipe": asdict(trial.recipe)}
+            for trial in trials
+        ],
+    }
+    text = json.dumps(_strict(document), allow_nan=False, separators=(",", ":"))
+    if len(text) > MAX_BYTES:
+        raise ValueError(f"The study is over the limit of {MAX_BYTES >> 20} MB. Compare fewer recipes or tables.")
+    return text
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The arguments of `Study`."""
+    source = Path(path).expanduser()
+    if source.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a study.")
+    try:
+        document = json.loads(source.read_bytes(), object_hook=_lenient)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a study, or is cut short: it is not valid JSON ({error}).") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f"{path} is JSON, but not a bf16lab study.")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"{path} is in study format {document.get('version')!r}, and this bf16lab reads up to {VERSION}. "
+            "Upgrade bf16lab to open it."
+        )
+    try:
+        machine = document["machine"]
+        machine["devices"] = tuple(Device(**entry) for entry in machine["devices"])
+        machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])
+        return {
+            "created": document["created"],
+            "workload": Subject(**document["workload"]),
+            "machine": Machine(**machine),
+            "trials": [Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]],
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: str | os.PathLike[str], error: Exception) -> ValueError:
+    return ValueError(f"{path} is a damaged study ({brief(error)}).")

@@ -1,0 +1,55 @@
+"""What a study holds. docs/study-format.md describes these fields as they are saved."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bf16lab.recipe import Recipe
+
+Rows = list[dict[str, Any]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The workload that was measured, without its weights or data."""
+
+    name: str
+    inputs: str
+    device: str
+    random_weights: bool
+    random_inputs: bool
+    #: The name of the task metric, if there is one.
+    metric: str | None
+    #: The error of one FP32 run against another.
+    noise: float
+    notes: list[str]
+
+    @property
+    def caveat(self) -> str:
+        """What must be said beside any error figure."""
+        marks = [what for what in ("weights", "inputs") if getattr(self, f"random_{what}")]
+        return f"random {' and '.join(marks)}" if marks else ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """All that was measured of one recipe."""
+
+    recipe: Recipe
+    status: Literal["ok", "failed"] = "ok"
+    notes: list[str] = field(default_factory=list)
+    setup_s: float = math.nan
+    #: Each round's time for the recipe and, in the same round, for the baseline.
+    samples_ms: list[float] = field(default_factory=list)
+    baseline_ms: list[float] = field(default_factory=list)
+    error: float = math.nan
+    task_metric: float = math.nan
+    peak_mb: float = math.nan
+    passes: list[list[str]] = field(default_factory=list)
+    left: list[list[str]] = field(default_factory=list)
+    outputs: Rows = field(default_factory=list)
+    ops: Rows = field(default_factory=list)
+    conversions: Rows = field(default_factory=list)
+    errors: Rows = field(default_factory=list)
+    #: One call, as (name, category, start, duration) in microseconds.
+    timeline: list[list[Any]] = field(default_factory=list)

@@ -1,0 +1,126 @@
+"""The result of a comparison."""
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from bf16lab.hardware import Machine
+from bf16lab.messages import unknown
+from bf16lab.recipe import Recipe
+from bf16lab.study import display, files, ladder, tables
+from bf16lab.study.findings import findings
+from bf16lab.study.records import Subject, Trial
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Study:
+    """Raw samples, the workload and the machine. Each table is derived from them on first use."""
+
+    workload: Subject
+    machine: Machine
+    #: The baseline comes first.
+    trials: list[Trial]
+    created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Each trial's name in the `recipe` columns. A recipe that was measured again gets a number."""
+        seen: Counter[str] = Counter()
+        labels = []
+        for label in (trial.recipe.label for trial in self.trials):
+            seen[label] += 1
+            labels.append(label if seen[label] == 1 else f"{label} ({seen[label]})")
+        return labels
+
+    @property
+    def _trials(self) -> dict[str, Trial]:
+        return dict(zip(self.labels, self.trials, strict=True))
+
+    @cached_property
+    def recipes(self) -> dict[str, Recipe]:
+        """The recipe behind each label."""
+        return {label: trial.recipe for label, trial in self._trials.items()}
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """A row for each recipe: time, speedup with its interval, error, set-up time, memory, notes."""
+        return tables.summary(self._trials, self.workload)
+
+    @cached_property
+    def ops(self) -> pd.DataFrame:
+        """The time of one call, by module and operator."""
+        return tables.ops(self._trials)
+
+    @cached_property
+    def conversions(self) -> pd.DataFrame:
+        """The reorders, casts and layout copies of one call."""
+        return tables.conversions(self._trials)
+
+    @cached_property
+    def errors(self) -> pd.DataFrame:
+        """The error and range of each module call."""
+        return tables.with_caveat(tables.stacked(self._trials, "errors"), self.workload)
+
+    @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """The error of each output, by several metrics."""
+        return tables.with_caveat(tables.stacked(self._trials, "outputs"), self.workload)
+
+    @cached_property
+    def passes(self) -> pd.DataFrame:
+        """Which graph passes fired where, and what was left."""
+        return tables.passes(self._trials)
+
+    @cached_property
+    def waterfall(self) -> pd.DataFrame:
+        """The steps of the standard ladder that this study holds, each with its gain."""
+        return ladder.waterfall(self.summary)
+
+    @cached_property
+    def findings(self) -> list[str]:
+        return findings(self)
+
+    def line_up(self, *recipes: Recipe | str, by: Literal["module", "kind"] = "module") -> pd.DataFrame:
+        """Milliseconds side by side, by module or by kind of work, for the given recipes or all."""
+        if by not in ("module", "kind"):
+            raise unknown("grouping", by, ("module", "kind"))
+        labels = [recipe.label if isinstance(recipe, Recipe) else recipe for recipe in recipes]
+        for label in labels:
+            if label not in self.labels:
+                raise unknown("recipe", label, self.labels)
+        return tables.line_up(self.ops, list(dict.fromkeys(labels or self.ops["recipe"])), by)
+
+    def export_trace(self, path: str | os.PathLike[str]) -> Path:
+        """Write one call of each recipe in the Trace Event format, which Perfetto opens."""
+        events: list[dict[str, object]] = []
+        for number, (label, trial) in enumerate(self._trials.items(), start=1):
+            track = {"pid": number, "tid": number}
+            events.append({"ph": "M", "name": "process_name", "args": {"name": label}, **track})
+            for name, category, start, duration in trial.timeline:
+                events.append({"ph": "X", "name": name, "cat": category, "ts": start, "dur": duration, **track})
+        return files.write_atomically(path, json.dumps({"traceEvents": events}))
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        return files.write_atomically(path, files.encode(self.created, self.workload, self.machine, self.trials))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Study":
+        study = cls(**files.read(path))
+        try:
+            repr(study)  # Reads every table, so that damage shows now and not in some later cell.
+        except Exception as error:
+            raise files.damaged(path, error) from None
+        return study
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)

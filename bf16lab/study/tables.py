@@ -1,0 +1,114 @@
+"""DataFrames from trials. docs/study.md describes each column."""
+
+import math
+import statistics
+from collections.abc import Mapping
+
+import pandas as pd
+
+from bf16lab.measure.timing import Speedup, speedup
+from bf16lab.study.records import Subject, Trial
+
+Trials = Mapping[str, Trial]
+
+COLUMNS = {
+    "ops": "module op phase kind shapes dtype calls self_ms flops bytes covers",
+    "conversions": "module kind tensor source target source_tag target_tag count bytes ms",
+    "errors": "module call local_error accumulated_error max_abs overflow underflow nonfinite first_nonfinite "
+    "dtype fused_with exponents",
+    "outputs": "output relative centred max_abs cosine kl top1 ranks nonfinite",
+}
+
+
+def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
+    rows = []
+    for index, (label, trial) in enumerate(trials.items()):
+        times, ratio = trial.samples_ms, Speedup(math.nan, math.nan, math.nan)
+        if index == 0:
+            times = [*times, *(ms for other in trials.values() for ms in other.baseline_ms)]
+            ratio = Speedup(1.0, 1.0, 1.0)
+        elif times:
+            ratio = speedup(trial.baseline_ms, times)
+        notes = [*trial.notes, *(workload.notes if index == 0 else [])]
+        if workload.caveat and trial.status == "ok":
+            notes.append(f"Error is on {workload.caveat}.")
+        rows.append(
+            {
+                "recipe": label,
+                "status": trial.status,
+                "median_ms": statistics.median(times) if times else math.nan,
+                **dict(zip(("speedup", "speedup_low", "speedup_high"), ratio, strict=True)),
+                **{name: float(getattr(trial, name)) for name in ("error", "task_metric", "setup_s", "peak_mb")},
+                "notes": " ".join(notes),
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def stacked(trials: Trials, table: str) -> pd.DataFrame:
+    rows = [{"recipe": label, **row} for label, trial in trials.items() for row in getattr(trial, table)]
+    return pd.DataFrame(rows, columns=["recipe", *COLUMNS[table].split()])
+
+
+def ops(trials: Trials) -> pd.DataFrame:
+    table = stacked(trials, "ops")
+    table["covers"] = table["covers"].map(tuple)
+    rate = table["flops"].astype(float) / table["self_ms"].astype(float) / 1e6
+    table.insert(len(table.columns) - 1, "gflops", rate.where(table["flops"] > 0))
+    return table
+
+
+def conversions(trials: Trials) -> pd.DataFrame:
+    table = stacked(trials, "conversions")
+    before, after = (table[end].astype(str).str.endswith("channels_last") for end in ("source", "target"))
+    activation = table["tensor"] == "activation"
+    table["channels_last"] = ""
+    table.loc[activation & before & ~after, "channels_last"] = "leaves"
+    table.loc[activation & after & ~before, "channels_last"] = "enters"
+    return table
+
+
+def with_caveat(table: pd.DataFrame, workload: Subject) -> pd.DataFrame:
+    return table.assign(caveat=workload.caveat)
+
+
+def passes(trials: Trials) -> pd.DataFrame:
+    rows = []
+    for label, trial in trials.items():
+        rows += [(label, module, name, "") for name, module in trial.passes]
+        rows += [(label, module, "", reason) for module, reason in trial.left]
+    return pd.DataFrame(rows, columns=["recipe", "module", "fired", "left"])
+
+
+def line_up(table: pd.DataFrame, recipes: list[str], by: str) -> pd.DataFrame:
+    """Milliseconds of `ops` with a column for each recipe.
+
+    By module, those that one fused operator replaced in any of the recipes share a row in all of them.
+    """
+    table = table[table["recipe"].isin(recipes)]
+    keys = table["kind"] if by == "kind" else table["module"].map(_fusion_groups(table))
+    wide = table.assign(key=keys).pivot_table("self_ms", "key", "recipe", aggfunc="sum", fill_value=0.0, sort=False)
+    return wide.reindex(columns=recipes, fill_value=0.0).rename_axis(index=by, columns=None)
+
+
+def _fusion_groups(table: pd.DataFrame) -> dict[str, str]:
+    members: dict[str, list[str]] = {module: [module] for module in table["module"]}
+    fused = table[table["covers"].map(bool).astype(bool)]
+    readers: dict[str, set[str]] = {}
+    for module, covers in zip(fused["module"], fused["covers"], strict=True):
+        for covered in covers:
+            readers.setdefault(covered, set()).add(module)
+    owners = {covered: next(iter(modules)) for covered, modules in readers.items() if len(modules) == 1}
+    # A module shared by several fusions, or with other real work of its own, keeps its row.
+    working = table[table["recipe"].isin(set(fused["recipe"])) & ~table["kind"].isin(["view", "conversion"])]
+    busy = set(working["module"])
+    for covered, owner in owners.items():
+        if covered not in busy and covered != owner and covered in members and owner in members:
+            members[owner] += members.pop(covered)
+    names = {}
+    for owner, group in members.items():
+        parent = owner.rpartition(".")[0]
+        short = ["own code" if m == parent else m.removeprefix(f"{parent}.") for m in group[1:]]
+        shown = short if len(short) <= 3 else [f"{len(short)} more"]
+        names.update(dict.fromkeys(group, " + ".join([owner or "(model)", *shown])))
+    return names
