@@ -6,37 +6,45 @@ from typing import TYPE_CHECKING, Any
 from bf16lab.recipe import Recipe
 
 if TYPE_CHECKING:
-    from bf16lab import nn, plots
+    from bf16lab import formats, nn, plots
     from bf16lab.comparison import compare, weigh_passes
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
     from bf16lab.transforms import optimize
-    from bf16lab.widgets import Dashboard
+    from bf16lab.tuning import blame, tune
+    from bf16lab.widgets import Dashboard, FormatExplorer
     from bf16lab.workloads import Workload, load_workload
 
 __version__ = "0.1.0"
 __all__ = [
     "Dashboard",
+    "FormatExplorer",
     "Recipe",
     "Study",
     "Workload",
+    "blame",
     "compare",
+    "formats",
     "load_workload",
     "nn",
     "optimize",
     "plots",
     "probe_hardware",
+    "tune",
     "weigh_passes",
 ]
 
 _HOMES = {
     "Dashboard": "widgets",
+    "FormatExplorer": "widgets",
     "Study": "study",
     "Workload": "workloads",
+    "blame": "tuning",
     "compare": "comparison",
     "load_workload": "workloads",
     "optimize": "transforms",
     "probe_hardware": "hardware",
+    "tune": "tuning",
     "weigh_passes": "comparison",
 }
 

@@ -64,7 +64,7 @@ def compare(
             # The baseline is timed beside each recipe, so it needs rounds of its own only when alone.
             limit = time_limit if index else None if chosen else min(time_limit, 1.0)
             try:
-                trials[index] = _advance(session, trial, stage, baseline, limit)
+                trials[index] = advance(session, trial, stage, baseline, limit)
             except KeyboardInterrupt as interrupt:
                 interrupt.study = study  # type: ignore[attr-defined]
                 interrupt.add_note("The finished trials are in `sys.last_value.study`.")
@@ -88,14 +88,15 @@ def start_study(session: Session, baseline: Recipe) -> Study:
         device=facts["device"],
         random_weights=workload.random_weights,
         random_inputs=workload.random_inputs,
-        metric=workload.metric and getattr(workload.metric, "__name__", "metric").replace("<lambda>", "metric"),
+        metric=workload.metric
+        and getattr(workload.metric, "__name__", "metric").replace("<lambda>", "metric"),
         noise=facts["noise"],
         notes=[*facts["notes"], *session.notes],
     )
     return Study(subject, session.request("machine"), [Trial(recipe=baseline)])
 
 
-def _advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_limit: float | None) -> Trial:
+def advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_limit: float | None) -> Trial:
     """`trial` with one more stage measured. A later stage that fails leaves the speed standing."""
     arguments = (baseline, time_limit) if stage == "speed" else ()
     try:
@@ -121,7 +122,9 @@ def weigh_passes(workload: Workload, recipe: Recipe | None = None, **options: An
     if recipe.fusion != "graph":
         raise ValueError(f'Only a recipe with fusion="graph" has passes to weigh, not {recipe!r}.')
     fired = set(compare(workload, [], baseline=recipe, **options).passes["fired"])
-    variants = [replace(recipe, skip_passes=[*recipe.skip_passes, name]) for name in PASS_NAMES if name in fired]
+    variants = [
+        replace(recipe, skip_passes=[*recipe.skip_passes, name]) for name in PASS_NAMES if name in fired
+    ]
     return compare(workload, variants, baseline=recipe, **options)
 
 

@@ -1,7 +1,7 @@
 """How far one output is from another."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -139,12 +139,47 @@ def describe_outputs(reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> 
         elif expected.numel():
             row |= _distances(expected.to_dense(), found.to_dense())
             if is_scores(name, expected):
-                row |= {key: score(expected, found) for key, score in SCORE_METRICS.items()}
+                row |= {key: measure(expected, found) for key, measure in SCORE_METRICS.items()}
         rows.append(row)
     return rows
 
 
 SCORE_METRICS = {"kl": kl_divergence, "top1": top1_changed, "ranks": ranks_changed}
+
+
+#: A name in `METRICS`, or a function of (FP32 output, output). Lower is better.
+Metric = str | Callable[[Any, Any], float]
+METRICS = ("relative", "centred", "kl", "top1")
+
+
+def score(metric: Metric, reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> float:
+    """The metric of the worst output that it applies to."""
+    if callable(metric):
+        return float(metric(reference, actual))
+    if metric == "relative":
+        return worst_error(reference, actual, kwargs)
+    pairs = unpadded(reference, actual, kwargs)
+    if metric == "centred":
+        values = [centred_l2(a, b) for _, a, b in pairs if a.is_floating_point()]
+    else:
+        values = [SCORE_METRICS[metric](a, b) for name, a, b in pairs if is_scores(name, a)]
+    if metric == "top1":
+        values = values or [changed_share(a, b) for _, a, b in pairs if not is_inexact(a)]
+    if not values:
+        names = [name or "output" for name, _, _ in pairs]
+        raise ValueError(
+            f'metric="{metric}" applies to none of the outputs {names}. Use "relative", or a function.'
+        )
+    return max(values)
+
+
+def centred_l2(reference: Tensor, actual: Tensor) -> float:
+    """Relative L2 without each row's mean. A shared offset means nothing, and makes any error look small."""
+    if relative_l2(reference, actual) == math.inf:
+        return math.inf
+    expected, found = (tensor.double().nan_to_num(0, 0, 0) for tensor in (reference, actual))
+    dim = -1 if expected.ndim and expected.shape[-1] > 1 else None
+    return relative_l2(expected - expected.mean(dim, keepdim=True), found - found.mean(dim, keepdim=True))
 
 
 def _distances(reference: Tensor, actual: Tensor) -> dict[str, float]:
@@ -156,13 +191,10 @@ def _distances(reference: Tensor, actual: Tensor) -> dict[str, float]:
         (torch.view_as_real(t).flatten(-2) if t.is_complex() else t).double().nan_to_num(0, 0, 0)
         for t in (reference, actual)
     )
-    # Scores often share an offset, which means nothing and makes any error look small beside it.
-    dim = -1 if expected.ndim and expected.shape[-1] > 1 else None
-    centred = relative_l2(expected - expected.mean(dim, keepdim=True), found - found.mean(dim, keepdim=True))
     lengths = float(expected.norm() * found.norm())
     return {
         "relative": relative,
-        "centred": centred,
+        "centred": centred_l2(expected, found),
         "max_abs": float((found - expected).abs().max()),
         "cosine": float((expected * found).sum()) / lengths if lengths else math.nan,
         "nonfinite": nonfinite,

@@ -82,4 +82,6 @@ def layout_in_words(tag: str) -> str:
     if len(tag) == 2:
         return "transposed"
     channels = 1 if len(tag) < 5 or tag[-1] == "b" else 2  # A grouped weight has one more leading dimension.
-    return "channels_last" if tag == ordered.replace(ordered[channels], "") + ordered[channels] else "permuted"
+    return (
+        "channels_last" if tag == ordered.replace(ordered[channels], "") + ordered[channels] else "permuted"
+    )

@@ -72,6 +72,13 @@ class Recipe:
         return f"Recipe({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     @property
+    def code(self) -> str:
+        """The lines to paste."""
+        return (
+            f"from bf16lab import Recipe, optimize\n\nfast = optimize(model, args, {self!r}, kwargs=kwargs)"
+        )
+
+    @property
     def label(self) -> str:
         """A short name for tables and plots, such as "bf16 channels_last graph"."""
         words: list[str] = [self.precision]

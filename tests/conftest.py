@@ -31,7 +31,9 @@ def bf16_kernels(monkeypatch):
                 return args[0].clone()
             wide = [arg.float() if isinstance(arg, torch.Tensor) else arg for arg in args]
             if name.startswith("conv"):
-                wide = [a.contiguous(memory_format=_format(a)) if isinstance(a, torch.Tensor) else a for a in wide]
+                wide = [
+                    a.contiguous(memory_format=_format(a)) if isinstance(a, torch.Tensor) else a for a in wide
+                ]
             result = real(name)(*wide).to(dtype)
             return args[0].copy_(result) if name.endswith("_") else result
 

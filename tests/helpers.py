@@ -27,7 +27,8 @@ RECIPES = [
 ]
 each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda recipe: recipe.label)
 needs_onednn = pytest.mark.skipif(
-    _onednn.why_unavailable(torch.device("cpu"), torch.float32) is not None, reason="needs oneDNN's x86 operators"
+    _onednn.why_unavailable(torch.device("cpu"), torch.float32) is not None,
+    reason="needs oneDNN's x86 operators",
 )
 
 
@@ -61,7 +62,9 @@ def cnn():
         return m.head(torch.relu(y).mean((2, 3)))
 
     convs = {"conv1": nn.Conv2d(3, 8, 3, padding=1), "conv2": nn.Conv2d(8, 8, 3, padding=1, bias=False)}
-    return Net(forward, **convs, bn1=nn.BatchNorm2d(8), bn2=nn.BatchNorm2d(8), act=nn.ReLU(), head=nn.Linear(8, 5))
+    return Net(
+        forward, **convs, bn1=nn.BatchNorm2d(8), bn2=nn.BatchNorm2d(8), act=nn.ReLU(), head=nn.Linear(8, 5)
+    )
 
 
 def images(batch=2, size=8):
@@ -73,7 +76,9 @@ def mlp(width=16):
 
 
 def distance(expected, actual):
-    return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+    return float(
+        (actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm()
+    )
 
 
 def assert_agrees(model, fast, *args, **kwargs):
@@ -86,7 +91,11 @@ def assert_agrees(model, fast, *args, **kwargs):
     for before, after in zip(tree_leaves(expected), tree_leaves(actual), strict=True):
         if isinstance(before, torch.Tensor):
             assert (after.dtype, after.shape) == (before.dtype, before.shape)
-            assert distance(before, after) < tolerance if before.is_floating_point() else torch.equal(before, after)
+            assert (
+                distance(before, after) < tolerance
+                if before.is_floating_point()
+                else torch.equal(before, after)
+            )
     return actual
 
 

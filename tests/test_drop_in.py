@@ -61,7 +61,11 @@ def test_new_sizes_share_one_more_graph_and_the_packed_weights():
     packed = dict(region.store)
     for batch in range(2, 20):
         fast(images(batch))
-    assert (fast.optimization.graphs, fast.optimization.graph_calls, fast.optimization.eager_calls) == (2, 18, 0)
+    assert (fast.optimization.graphs, fast.optimization.graph_calls, fast.optimization.eager_calls) == (
+        2,
+        18,
+        0,
+    )
     assert region.store.keys() == packed.keys()
 
 
@@ -78,7 +82,9 @@ def test_python_that_depends_on_sizes_is_guarded():
 
 
 def test_flags_are_never_replayed_and_endless_ones_run_eagerly():
-    model = Net(lambda m, x, *, scale=1, extra=None: m.layer(x) * scale + (0 if extra is None else extra), layer=mlp())
+    model = Net(
+        lambda m, x, *, scale=1, extra=None: m.layer(x) * scale + (0 if extra is None else extra), layer=mlp()
+    )
     x = torch.randn(3, 16)
     fast = optimize(model, (x,), BF16_GRAPH, kwargs={"scale": 2})
     assert_agrees(model, fast, x, extra=torch.ones(4))
@@ -112,15 +118,23 @@ def test_output_structure_is_kept(recipe):
     fast = optimize(model, recipe=recipe, kwargs={"inputs": inputs})
     fast(inputs=inputs).extras["list"].append(1)
     result = fast(inputs=inputs)
-    torch.testing.assert_close(result.extras["box"].value, model(inputs=inputs).scores * 2, atol=0.03, rtol=0.03)
+    torch.testing.assert_close(
+        result.extras["box"].value, model(inputs=inputs).scores * 2, atol=0.03, rtol=0.03
+    )
     assert (result.extras["none"], result.extras["n"], result.extras["list"]) == (None, 3, [])
-    assert [t.dtype for t in (result.scores, *result.extras["pair"])] == [torch.float32, torch.float32, torch.bool]
+    assert [t.dtype for t in (result.scores, *result.extras["pair"])] == [
+        torch.float32,
+        torch.float32,
+        torch.bool,
+    ]
     assert fast.optimization.eager_calls == 0
 
 
 @each_recipe
 def test_outputs_alias_nothing_and_keep_their_layout(recipe):
-    model = Net(lambda m, x: (m.conv(x), m.table[: len(x)], m.table * 2), conv=nn.Conv2d(3, 4, 3), table=torch.rand(9))
+    model = Net(
+        lambda m, x: (m.conv(x), m.table[: len(x)], m.table * 2), conv=nn.Conv2d(3, 4, 3), table=torch.rand(9)
+    )
     x = images()
     fast = optimize(model, (x,), recipe)
     first = fast(x)
@@ -242,9 +256,13 @@ def test_bad_inputs_raise_the_models_own_error():
 @pytest.mark.parametrize("kind", ["weight_norm", "parametrized", "scripted", "optimized"])
 def test_models_that_resist_copying(recipe, kind):
     wrap = {"weight_norm": nn.utils.weight_norm, "parametrized": nn.utils.parametrizations.weight_norm}
-    model = nn.Sequential(wrap.get(kind, lambda layer: layer)(nn.Linear(16, 16)), nn.ReLU(), nn.Linear(16, 4)).eval()
+    model = nn.Sequential(
+        wrap.get(kind, lambda layer: layer)(nn.Linear(16, 16)), nn.ReLU(), nn.Linear(16, 4)
+    ).eval()
     x = torch.randn(3, 16)
-    given = {"scripted": torch.jit.script, "optimized": lambda m: optimize(m, (x,), GRAPH)}.get(kind, lambda m: m)
+    given = {"scripted": torch.jit.script, "optimized": lambda m: optimize(m, (x,), GRAPH)}.get(
+        kind, lambda m: m
+    )
     fast = optimize(given(model), (x,), recipe)
     for _ in range(2):
         assert_agrees(model, fast, x)

@@ -13,7 +13,9 @@ def assert_same_gradients(merged, output, tables, expected):
     (output * weights).sum().backward()
     (expected * weights).sum().backward()
     assert merged.weight.grad.is_sparse == tables[0].sparse
-    torch.testing.assert_close(merged.weight.grad.to_dense(), torch.cat([t.weight.grad.to_dense() for t in tables]))
+    torch.testing.assert_close(
+        merged.weight.grad.to_dense(), torch.cat([t.weight.grad.to_dense() for t in tables])
+    )
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -21,7 +23,9 @@ def test_merged_embedding_matches_separate_tables(sparse):
     tables = [nn.Embedding(rows, 4, sparse=sparse) for rows in ROWS]
     ids = torch.stack([torch.randint(rows, (20,)) for rows in ROWS], 1)
     merged = MergedEmbedding.from_tables(tables)
-    assert_same_gradients(merged, merged(ids), tables, torch.stack([t(ids[:, i]) for i, t in enumerate(tables)], 1))
+    assert_same_gradients(
+        merged, merged(ids), tables, torch.stack([t(ids[:, i]) for i, t in enumerate(tables)], 1)
+    )
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -45,7 +49,9 @@ def test_what_cannot_be_merged_is_refused():
 
 @pytest.mark.parametrize("with_self", [False, True])
 def test_dot_interaction(with_self):
-    dense, embeddings = (torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 4), (2, 3, 4)])
+    dense, embeddings = (
+        torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 4), (2, 3, 4)]
+    )
     vectors = [dense, *embeddings.unbind(1)]
     dots = [(vectors[i] * vectors[j]).sum(1, keepdim=True) for i in range(4) for j in range(i + with_self)]
     module = DotInteraction(with_self=with_self)

@@ -6,7 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16_GRAPH, GRAPH, Net, assert_agrees, cnn, dispatched, each_recipe, images, mlp, needs_onednn
+from helpers import (
+    BF16_GRAPH,
+    GRAPH,
+    Net,
+    assert_agrees,
+    cnn,
+    dispatched,
+    each_recipe,
+    images,
+    mlp,
+    needs_onednn,
+)
 from torch import nn
 
 from bf16lab import Recipe, _onednn, optimize
@@ -17,7 +28,9 @@ from bf16lab.workloads.dlrm import DLRM
 pytestmark = needs_onednn
 
 
-@pytest.fixture(params=[GRAPH, BF16_GRAPH, replace(BF16_GRAPH, casting="full")], ids=lambda recipe: recipe.label)
+@pytest.fixture(
+    params=[GRAPH, BF16_GRAPH, replace(BF16_GRAPH, casting="full")], ids=lambda recipe: recipe.label
+)
 def fused(request, bf16_kernels):
     def build(model, *args):
         fast = optimize(model, args, request.param)
@@ -32,7 +45,13 @@ def fused(request, bf16_kernels):
 
 def test_a_residual_block(fused):
     report = fused(cnn(), images())
-    assert report.counts == {"fold_batch_norm": 2, "conv_activation": 2, "conv_add": 1, "channels_last": 2, "prepack_weights": 3}
+    assert report.counts == {
+        "fold_batch_norm": 2,
+        "conv_activation": 2,
+        "conv_add": 1,
+        "channels_last": 2,
+        "prepack_weights": 3,
+    }
     assert ("conv_add", "conv2") in report.passes
 
 
@@ -40,15 +59,22 @@ def test_what_is_reported_is_what_runs():
     x = images()
     names = [name for name, _ in dispatched(optimize(cnn(), (x,), GRAPH), x).calls]
     assert sum("mkldnn._convolution_pointwise" in name for name in names) == 2
-    assert not [name for name in names if any(word in name for word in ("batch_norm", "relu", "add", "aten.conv"))]
+    assert not [
+        name for name in names if any(word in name for word in ("batch_norm", "relu", "add", "aten.conv"))
+    ]
 
 
 ACTIVATIONS = {
-    **{kind.__name__: kind() for kind in (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Hardswish, nn.Hardsigmoid)},
+    **{
+        kind.__name__: kind()
+        for kind in (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Hardswish, nn.Hardsigmoid)
+    },
     "leaky": nn.LeakyReLU(0.3, inplace=True),
     "hardtanh": nn.Hardtanh(-0.2, 0.4),
     "gelu-tanh": nn.GELU("tanh"),
-    "spelled-tanh": Net(lambda m, x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))),
+    "spelled-tanh": Net(
+        lambda m, x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    ),
     "spelled-erf": Net(lambda m, x: x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))),
     "spelled-swish": Net(lambda m, x: x * x.sigmoid()),
 }
@@ -118,7 +144,9 @@ def _written_through_a_view(m, x):
     return z
 
 
-@pytest.mark.parametrize("forward", [_read_later, _written_through_a_view, lambda m, x: (m.b(m.a(x)) + x).relu()])
+@pytest.mark.parametrize(
+    "forward", [_read_later, _written_through_a_view, lambda m, x: (m.b(m.a(x)) + x).relu()]
+)
 def test_no_fusion_overwrites_a_live_tensor(fused, forward):
     x = images()
     before = x.clone()
@@ -136,7 +164,9 @@ def test_attention_block(fused):
         mixed = F.scaled_dot_product_attention(*(layer(x).unsqueeze(1) for layer in (m.q, m.k, m.v)))
         return m.out(mixed.squeeze(1)) + x
 
-    model = Net(forward, q=nn.Linear(8, 8), k=nn.Linear(8, 8, bias=False), v=nn.Linear(8, 4), out=nn.Linear(4, 8))
+    model = Net(
+        forward, q=nn.Linear(8, 8), k=nn.Linear(8, 8, bias=False), v=nn.Linear(8, 4), out=nn.Linear(4, 8)
+    )
     report = fused(model, torch.randn(2, 5, 8))
     assert (report.counts["merge_linears"], report.counts["prepack_weights"]) == (1, 2)
     if fused.recipe == BF16_GRAPH:
@@ -169,17 +199,24 @@ def test_dlrm(fused):
 
 def test_a_table_is_stored_low_only_where_every_reader_rounds():
     def table_dtypes(model, *args):
-        return {tensors[0].dtype for tensors in dispatched(optimize(model, args, BF16_GRAPH), *args).named("embedding")}
+        return {
+            tensors[0].dtype
+            for tensors in dispatched(optimize(model, args, BF16_GRAPH), *args).named("embedding")
+        }
 
     assert table_dtypes(DLRM(50), torch.rand(8, 13), torch.randint(50, (8, 26))) == {torch.bfloat16}
-    model = Net(lambda m, ids: m.layer(y := m.table(ids)) + y, table=nn.Embedding(9, 4), layer=nn.Linear(4, 4))
+    model = Net(
+        lambda m, ids: m.layer(y := m.table(ids)) + y, table=nn.Embedding(9, 4), layer=nn.Linear(4, 4)
+    )
     assert table_dtypes(model, torch.arange(3)) == {torch.float32}
 
 
 @pytest.mark.parametrize("bad", [5, -1])
 def test_an_id_outside_its_table_never_reads_a_neighbour(bad):
     tables = nn.ModuleList([nn.Embedding(5, 4), nn.Embedding(5, 4), nn.Embedding(7, 4)])
-    model = Net(lambda m, ids: torch.cat([t(ids[:, 2 - i]) for i, t in enumerate(m.tables)], -1), tables=tables)
+    model = Net(
+        lambda m, ids: torch.cat([t(ids[:, 2 - i]) for i, t in enumerate(m.tables)], -1), tables=tables
+    )
     ids = torch.tensor([[6, 4, 0], [1, 2, 3]])
     fast = optimize(model, (ids,), GRAPH)
     assert len(dispatched(fast, ids).named("embedding")) == 1
@@ -197,7 +234,9 @@ def test_embedding_bags_merge(mode):
     first = [torch.tensor([1, 4, 4]), torch.tensor([8, 0, 2, 3])], torch.tensor([[0, 1, 3], [0, 0, 2]])
     fast = optimize(model, first, GRAPH)
     assert_agrees(model, fast, *first)
-    assert_agrees(model, fast, [torch.tensor([0, 3]), torch.tensor([7, 7, 1, 5, 6])], torch.tensor([[0, 1], [0, 4]]))
+    assert_agrees(
+        model, fast, [torch.tensor([0, 3]), torch.tensor([7, 7, 1, 5, 6])], torch.tensor([[0, 1], [0, 4]])
+    )
     assert (fast.optimization.counts["merge_embeddings"], fast.optimization.eager_calls) == (1, 0)
 
 
@@ -207,7 +246,10 @@ def test_a_view_after_a_conv_with_two_ranks(recipe):
         y = m.flat(x)
         return m.head(y.view(len(x), -1)), m.deep(y.view(len(x), 2, 2, 6, 6)).view(len(x), -1)
 
-    model, x = Net(forward, flat=nn.Conv2d(3, 4, 3), deep=nn.Conv3d(2, 3, 2), head=nn.Linear(144, 3)), images()
+    model, x = (
+        Net(forward, flat=nn.Conv2d(3, 4, 3), deep=nn.Conv3d(2, 3, 2), head=nn.Linear(144, 3)),
+        images(),
+    )
     assert_agrees(model, optimize(model, (x,), recipe), x)
 
 
@@ -225,8 +267,13 @@ def test_both_sides_of_a_branch_on_a_value_stay_right_and_fused():
     fast = optimize(model, (x,), GRAPH)
     assert_agrees(model, fast, x)
     assert_agrees(model, fast, -x)
-    assert [module for name, module in fast.optimization.passes if name == "linear_activation"] == ["high.0", "low.0"]
-    assert fast.optimization.notes == ["The code of the model runs eagerly, as it branches on a tensor's value."]
+    assert [module for name, module in fast.optimization.passes if name == "linear_activation"] == [
+        "high.0",
+        "low.0",
+    ]
+    assert fast.optimization.notes == [
+        "The code of the model runs eagerly, as it branches on a tensor's value."
+    ]
 
 
 def test_hooks_keep_running_and_the_rest_is_fused():
@@ -278,7 +325,10 @@ def test_a_kept_module_costs_only_its_own_fusion(bf16_kernels):
     model, x = cnn(), images()
     fast = optimize(model, (x,), replace(BF16_GRAPH, keep_fp32="bn2"))
     assert_agrees(model, fast, x)
-    assert [name for name, module in fast.optimization.passes if module == "conv1"][:2] == ["fold_batch_norm", "conv_activation"]
+    assert [name for name, module in fast.optimization.passes if module == "conv1"][:2] == [
+        "fold_batch_norm",
+        "conv_activation",
+    ]
     assert ("fold_batch_norm", "conv2") not in fast.optimization.passes
 
 
@@ -288,5 +338,9 @@ def test_without_onednn_the_portable_passes_still_run(monkeypatch):
     fast = optimize(model, (x,), GRAPH)
     assert_agrees(model, fast, x)
     assert fast.optimization.counts == {"fold_batch_norm": 2, "channels_last": 2}
-    assert {module for module, why in fast.optimization.left if "lacks oneDNN" in why} == {"conv1", "conv2", "head"}
+    assert {module for module, why in fast.optimization.left if "lacks oneDNN" in why} == {
+        "conv1",
+        "conv2",
+        "head",
+    }
     assert not dispatched(fast, x).named("mkldnn.")

@@ -73,7 +73,11 @@ def test_a_kept_module_reads_the_original_of_a_tied_weight(fusion, casting):
 
 def rotary(guarded):
     def angles(m, positions):
-        with torch.autocast("cpu", enabled=False) if guarded and torch.is_autocast_enabled("cpu") else torch.no_grad():
+        with (
+            torch.autocast("cpu", enabled=False)
+            if guarded and torch.is_autocast_enabled("cpu")
+            else torch.no_grad()
+        ):
             return (positions[:, None].float() @ m.rates[None]).sin()
 
     rope = Net(angles, rates=torch.rand(16))
@@ -85,7 +89,12 @@ def rotary(guarded):
 def test_keeping_reaches_plain_function_calls_and_original_buffers(fusion, casting):
     model, positions = rotary(False), torch.arange(65_500, 65_536)
     recipe = replace(BF16, casting=casting, fusion=fusion)
-    assert distance(model(positions), optimize(model, (positions,), replace(recipe, casting="precast"))(positions)) > 0.3
+    assert (
+        distance(
+            model(positions), optimize(model, (positions,), replace(recipe, casting="precast"))(positions)
+        )
+        > 0.3
+    )
     assert_agrees(model, optimize(model, (positions,), replace(recipe, keep_fp32="r*")), positions)
 
 
@@ -99,14 +108,19 @@ def test_a_block_that_turns_autocast_off_stays_in_fp32(fusion):
 
 @fusions
 def test_mixed_precision_casts_no_input_early(fusion):
-    model = Net(lambda m, t, ids: m.out((t * 3).sin() + m.table(ids)), out=nn.Linear(4, 4), table=nn.Embedding(300, 4))
+    model = Net(
+        lambda m, t, ids: m.out((t * 3).sin() + m.table(ids)), out=nn.Linear(4, 4), table=nn.Embedding(300, 4)
+    )
     inputs = torch.full((2, 4), 998.39), torch.tensor([256, 257])
     assert_agrees(model, optimize(model, inputs, replace(BF16, fusion=fusion)), *inputs)
 
 
 @pytest.mark.parametrize("casting", ["precast", "full"])
 def test_a_huge_variance_is_folded_before_any_cast(casting):
-    model, x = Net(lambda m, x: m.bn(m.conv(x)), conv=nn.Conv2d(3, 4, 1), bn=nn.BatchNorm2d(4)), images() * 300
+    model, x = (
+        Net(lambda m, x: m.bn(m.conv(x)), conv=nn.Conv2d(3, 4, 1), bn=nn.BatchNorm2d(4)),
+        images() * 300,
+    )
     model.bn.running_var.fill_(100_000)
     fast = optimize(model, (x,), Recipe(precision="fp16", casting=casting, fusion="fold"))
     assert distance(model(x), fast(x)) < 2e-3
@@ -185,7 +199,9 @@ def test_the_default_stays_within_five_percent(monkeypatch):
     monkeypatch.setattr(hardware, "support", lambda *_: "native")
     model, positions = rotary(False), torch.arange(65_500, 65_536)
     assert distance(model(positions), optimize(model, (positions,))(positions)) < 0.05
-    hopeless = Net(lambda m, x: F.linear(x + 1000, m.weight) - F.linear(x * 0 + 1000, m.weight), weight=torch.randn(4, 4))
+    hopeless = Net(
+        lambda m, x: F.linear(x + 1000, m.weight) - F.linear(x * 0 + 1000, m.weight), weight=torch.randn(4, 4)
+    )
     x = torch.randn(3, 4)
     fast = optimize(hopeless, (x,))
     assert distance(hopeless(x), fast(x)) < 0.05

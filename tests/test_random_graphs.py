@@ -21,7 +21,9 @@ STEPS = [
     *[lambda m, a, b, n: m.norms[n](m.convs[n](a))] * 2,
     lambda m, a, b, n: m.norms[n](a),
     lambda m, a, b, n: m.linears[n](a.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
-    lambda m, a, b, n: (m.linears[n](t := a.movedim(1, -1)) + F.gelu(m.linears[n - 1](t)) * m.linears[n - 2](t)).movedim(-1, 1),
+    lambda m, a, b, n: (
+        m.linears[n](t := a.movedim(1, -1)) + F.gelu(m.linears[n - 1](t)) * m.linears[n - 2](t)
+    ).movedim(-1, 1),
     lambda m, a, b, n: (m.convs[n](a) + b).relu(),
     lambda m, a, b, n: b + m.convs[n](a),
     lambda m, a, b, n: m.convs[n](a).add_(b).relu_(),
@@ -40,7 +42,10 @@ STEPS = [
 
 
 def network(rng):
-    plan = [(rng.choice(STEPS), rng.randrange(1, 3), rng.random(), rng.randrange(4)) for _ in range(rng.randint(4, 12))]
+    plan = [
+        (rng.choice(STEPS), rng.randrange(1, 3), rng.random(), rng.randrange(4))
+        for _ in range(rng.randint(4, 12))
+    ]
     extra = rng.random()
 
     def forward(m, x):
@@ -54,8 +59,16 @@ def network(rng):
         size, groups = rng.choice([1, 3]), rng.choice([1, 1, 2, WIDTH])
         return nn.Conv2d(WIDTH, WIDTH, size, padding=size // 2, groups=groups, bias=rng.random() < 0.5)
 
-    parts = {"convs": conv, "norms": lambda: nn.BatchNorm2d(WIDTH), "linears": lambda: nn.Linear(WIDTH, WIDTH)}
-    return Net(forward, scale=torch.rand(WIDTH), **{k: nn.ModuleList(make() for _ in range(4)) for k, make in parts.items()})
+    parts = {
+        "convs": conv,
+        "norms": lambda: nn.BatchNorm2d(WIDTH),
+        "linears": lambda: nn.Linear(WIDTH, WIDTH),
+    }
+    return Net(
+        forward,
+        scale=torch.rand(WIDTH),
+        **{k: nn.ModuleList(make() for _ in range(4)) for k, make in parts.items()},
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -65,7 +78,11 @@ def test_every_pass_keeps_the_result(seed, bf16_kernels):
     exact = copy.deepcopy(model).double()
     shapes = [(rng.randint(1, 3), WIDTH, rng.randint(1, 7), 5), (4, WIDTH, 3, rng.randint(2, 9))]
     low = replace(BF16_GRAPH, casting=rng.choice(["precast", "autocast", "full"]))
-    low = replace(low, layout=rng.choice(["native", "channels_last"]), keep_fp32=rng.sample(["convs.1", "norms"], rng.randrange(2)))
+    low = replace(
+        low,
+        layout=rng.choice(["native", "channels_last"]),
+        keep_fp32=rng.sample(["convs.1", "norms"], rng.randrange(2)),
+    )
     for recipe, tolerance in [(GRAPH, 1e-5), (low, 0.04)]:
         fast = optimize(model, (torch.randn(shapes[0]),), recipe)
         for shape in shapes:

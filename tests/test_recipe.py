@@ -37,7 +37,11 @@ def test_frozen():
 
 @pytest.mark.parametrize(
     ("fields", "hint"),
-    [({"precision": "BF16"}, "'bf16'"), ({"layout": "channel_last"}, "'channels_last'"), ({"skip_passes": "conv_ad"}, "'conv_add'")],
+    [
+        ({"precision": "BF16"}, "'bf16'"),
+        ({"layout": "channel_last"}, "'channels_last'"),
+        ({"skip_passes": "conv_ad"}, "'conv_add'"),
+    ],
 )
 def test_a_misspelling_gets_the_nearest_value(fields, hint):
     with pytest.raises(ValueError, match=f"Did you mean {hint}"):

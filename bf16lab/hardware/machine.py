@@ -47,7 +47,7 @@ class Machine:
         return next((entry for entry in self.capabilities if (entry.device, entry.precision) == wanted), None)
 
     def support(self, precision: str, device: object = "cpu") -> Support:
-        """"native", "emulated" or "unsupported". Nothing is supported on a device that is absent."""
+        """ "native", "emulated" or "unsupported". Nothing is supported on a device that is absent."""
         found = self.capability(precision, device)
         return found.support if found else "unsupported"
 
@@ -57,7 +57,9 @@ class Machine:
     def _title(self) -> str:
         cap = f", capped at {self.isa_cap}" if self.isa_cap else ""
         names = " + ".join(device.name for device in self.devices)
-        return f"{names}, {self.threads} threads{cap}, {self.memory_gb:.0f} GB, torch {self.versions['torch']}"
+        return (
+            f"{names}, {self.threads} threads{cap}, {self.memory_gb:.0f} GB, torch {self.versions['torch']}"
+        )
 
     def _rows(self) -> list[list[str]]:
         rows = [["device", "format", "support", "GFLOP/s", "vs FP32", "kernel", "evidence"]]
@@ -66,7 +68,9 @@ class Machine:
             rate = ["", ""]
             if entry.gflops and fp32 and fp32.gflops:
                 rate = [f"{entry.gflops:,.0f}", f"{entry.gflops / fp32.gflops:.2f}x"]
-            rows.append([entry.device, entry.precision.upper(), entry.support, *rate, entry.kernel, entry.evidence])
+            rows.append(
+                [entry.device, entry.precision.upper(), entry.support, *rate, entry.kernel, entry.evidence]
+            )
         return rows
 
     def __repr__(self) -> str:

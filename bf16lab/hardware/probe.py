@@ -28,7 +28,9 @@ def _probe(threads: int) -> Machine:
     with exclusive_turn():
         return Machine(
             devices=tuple(Device(str(device), _name(device), _bandwidth(device)) for device in devices),
-            capabilities=tuple(_measure(d, precision) for d in devices for precision in ("fp32", *PRECISIONS)),
+            capabilities=tuple(
+                _measure(d, precision) for d in devices for precision in ("fp32", *PRECISIONS)
+            ),
             threads=threads,
             memory_gb=round(psutil.virtual_memory().total / 2**30, 1),
             isa_cap=isa_cap(),

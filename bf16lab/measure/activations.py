@@ -62,8 +62,12 @@ def summarize(reference: Any, actual: Any) -> dict[str, Any]:
             too_large = found.isinf() | (found.isnan() & (magnitude > limits.max))
             row["overflow"] += int((too_large & expected.isfinite()).sum())
         if own[: max(0, int(math.log2(limits.tiny * limits.eps)) + 127)].any():
-            row["underflow"] += int(((found == 0) & (magnitude > 0) & (magnitude < limits.tiny * limits.eps)).sum())
+            row["underflow"] += int(
+                ((found == 0) & (magnitude > 0) & (magnitude < limits.tiny * limits.eps)).sum()
+            )
     bins = (torch.arange(256) - 127).clamp(LOWEST_EXPONENT, HIGHEST_EXPONENT) - LOWEST_EXPONENT
     exponents = torch.bincount(bins, counts.double()).long().tolist()
-    dtype = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}.get(pairs[0][1].dtype, "fp64")
+    dtype = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}.get(
+        pairs[0][1].dtype, "fp64"
+    )
     return row | {"dtype": dtype, "max_abs": largest, "exponents": exponents}

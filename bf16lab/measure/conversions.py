@@ -48,7 +48,9 @@ def _tag(tensor: Input) -> str:
     for tag in ("abcdefgh"[: len(tensor.shape)], "acdb", "acdeb"):
         if len(tag) == len(tensor.shape) and _is_dense(tensor, tag):
             return tag
-    tag = "".join(chr(97 + dim) for dim in sorted(range(len(tensor.strides)), key=lambda d: -tensor.strides[d]))
+    tag = "".join(
+        chr(97 + dim) for dim in sorted(range(len(tensor.strides)), key=lambda d: -tensor.strides[d])
+    )
     return tag if _is_dense(tensor, tag) else ""
 
 
@@ -70,7 +72,9 @@ def describe_copy(module: str, source: Input, target: Input, is_weight: bool) ->
     tags = _tag(source), _tag(target)
     kind = "cast" if source.dtype != target.dtype else "copy"
     words = _words(source.dtype, tags[0]), _words(target.dtype, tags[1])
-    return Conversion(module, kind, "weight" if is_weight else "activation", *words, *tags), size_in_bytes(target)
+    return Conversion(module, kind, "weight" if is_weight else "activation", *words, *tags), size_in_bytes(
+        target
+    )
 
 
 def reorders(fast: nn.Module, call: Callable[[], object]) -> Iterator[tuple[Conversion, int, float]]:

@@ -65,13 +65,18 @@ class Event:
 
 def record(work: Callable[[], object], **options: bool) -> list[dict[str, Any]]:
     """The raw events of `work`, in order of time."""
-    with onednn_log.captured(2), profile(activities=[ProfilerActivity.CPU], acc_events=False, **options) as profiler:
+    with (
+        onednn_log.captured(2),
+        profile(activities=[ProfilerActivity.CPU], acc_events=False, **options) as profiler,
+    ):
         work()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "trace.json"
         profiler.export_chrome_trace(str(path))
         events = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
-    timed = [event for event in events if event.get("cat") in ("cpu_op", "user_annotation", "cpu_instant_event")]
+    timed = [
+        event for event in events if event.get("cat") in ("cpu_op", "user_annotation", "cpu_instant_event")
+    ]
     return sorted(timed, key=lambda event: (event["ts"], -event.get("dur", 0)))
 
 

@@ -22,7 +22,9 @@ from bf16lab.transforms.twin import scratch
 from bf16lab.trees import Call
 
 
-def layer_errors(fast: nn.Module, source: Source, check: Callable[[], None] = lambda: None) -> list[dict[str, Any]]:
+def layer_errors(
+    fast: nn.Module, source: Source, check: Callable[[], None] = lambda: None
+) -> list[dict[str, Any]]:
     """The rows of `study.errors`, in the order in which the calls end. `check` may raise to stop."""
     with exact(source.device):
         wide = trees.clone(source.widened().call)
@@ -63,7 +65,11 @@ class _Walk:
             return forward(*args, **kwargs)
         self.check()
         exact_inputs = self.reference.enter(path) if not self.open or self.open[-1][1] else None
-        if self.open and self.first_nonfinite is None and activations.new_nonfinite(exact_inputs, (args, kwargs)):
+        if (
+            self.open
+            and self.first_nonfinite is None
+            and activations.new_nonfinite(exact_inputs, (args, kwargs))
+        ):
             self.first_nonfinite = self.open[-1][0]  # It arose in the caller's own code.
         row: dict[str, Any] = {"module": path, "fused_with": ""}
         self.open.append((row, exact_inputs))
@@ -154,7 +160,9 @@ class _GraphRun:
         dtypes = trees.named_tensors(real)
         return trees.map_named(lambda name, t: t.to(dtypes[name].dtype, copy=True), exact_values[sources[0]])
 
-    def step(self, source: Node, exact_values: dict[Node, Any], calls: set[str | None]) -> tuple[Any, dict[Any, Any]]:
+    def step(
+        self, source: Node, exact_values: dict[Node, Any], calls: set[str | None]
+    ) -> tuple[Any, dict[Any, Any]]:
         """Run what `source` was lowered to. Returns its real result, and its result within each of `calls`."""
         self.scopes.pop(None, None)
         steps = self.lowered[source]

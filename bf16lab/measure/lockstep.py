@@ -47,7 +47,12 @@ class Reference:
 
         try:
             torch.set_num_threads(threads)
-            with suppress(_StoppedError), torch.no_grad(), Autocast(device.type, None), tapped_modules(model, tap):
+            with (
+                suppress(_StoppedError),
+                torch.no_grad(),
+                Autocast(device.type, None),
+                tapped_modules(model, tap),
+            ):
                 if self._orders.get():
                     model(*call[0], **call[1])
         finally:

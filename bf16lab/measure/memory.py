@@ -19,7 +19,9 @@ def _held(fast: nn.Module) -> Iterator[Tensor]:
         for tensor in own_tensors(module).values():
             holders += [tensor, vars(tensor)]  # A weight's attributes hold its converted copies.
     if compiled := compiled_of(fast):
-        holders += [value for space in compiled.namespaces for value in space.values() if isinstance(value, Tensor)]
+        holders += [
+            value for space in compiled.namespaces for value in space.values() if isinstance(value, Tensor)
+        ]
     return (part for part in trees.parts(holders) if isinstance(part, Tensor))
 
 
@@ -36,5 +38,7 @@ def held_bytes(fast: nn.Module) -> int:
 
 def transient_bytes(call: Callable[[], object]) -> int:
     """The most that one call has allocated at any moment."""
-    changes = [event["args"]["Bytes"] for event in record(call, profile_memory=True) if event["name"] == "[memory]"]
+    changes = [
+        event["args"]["Bytes"] for event in record(call, profile_memory=True) if event["name"] == "[memory]"
+    ]
     return max(accumulate(changes, initial=0))

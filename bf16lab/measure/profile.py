@@ -48,7 +48,9 @@ class _Call:
             if event.name.startswith(_SITE):
                 inner = self.sites[int(event.name.removeprefix(_SITE))]
                 if inner.title.startswith("cpp_fused"):
-                    self._add(Op("", work.kernel_name(inner.title), "elementwise", "", ""), event, event.duration_us)
+                    self._add(
+                        Op("", work.kernel_name(inner.title), "elementwise", "", ""), event, event.duration_us
+                    )
                     continue
                 if inner.module != site.module:
                     self._span(inner.module, "module", event)
@@ -95,14 +97,16 @@ def _shapes(tensors: Iterable[Any]) -> str:
 
 def _median_rows(tables: list[dict[Any, list[float]]], columns: tuple[str, ...]) -> list[dict[str, Any]]:
     rows = []
-    for key in tables[-1]:
+    for key in tables[-1] if tables else ():
         samples = zip(*(table[key] for table in tables if key in table), strict=True)
         medians = (round(statistics.median_low(sample), 5) for sample in samples)
         rows.append({**key._asdict(), **dict(zip(columns, medians, strict=True))})
     return rows
 
 
-def profile(fast: nn.Module, call: Callable[[], object], repeats: int) -> dict[str, Any]:
+def profile(
+    fast: nn.Module, call: Callable[[], object], repeats: int, *, reorders: bool = True
+) -> dict[str, Any]:
     """The rows of `ops` and `conversions`, each the median of `repeats` calls, and one call's timeline."""
     sites: list[Site] = []
 
@@ -119,13 +123,16 @@ def profile(fast: nn.Module, call: Callable[[], object], repeats: int) -> dict[s
     with sites_reported(fast, around):
         events = as_trees(record(calls, record_shapes=True))
     profiled = [_Call(event, sites) for event in events if event.name == _CALL]
-    # The log slows the kernels that write it, so reorders get a call of their own.
-    logged: dict[conversions.Conversion, list[float]] = defaultdict(lambda: [0, 0, 0.0])
-    for row, written, ms in conversions.reorders(fast, call):
-        _accumulate(logged[row], 1, written, ms)
+    # The log slows the kernels that write it, so reorders get calls of their own.
+    logs: list[dict[conversions.Conversion, list[float]]] = []
+    for _ in range(min(repeats, 5) if reorders else 0):
+        logs.append(defaultdict(lambda: [0, 0, 0.0]))
+        for row, written, ms in conversions.reorders(fast, call):
+            _accumulate(logs[-1][row], 1, written, ms)
     amounts = ("count", "bytes", "ms")
     return {
         "ops": _median_rows([one.ops for one in profiled], ("calls", "self_ms", "flops", "bytes")),
-        "conversions": _median_rows([one.conversions for one in profiled], amounts) + _median_rows([logged], amounts),
+        "conversions": _median_rows([one.conversions for one in profiled], amounts)
+        + _median_rows(logs, amounts),
         "timeline": profiled[-1].timeline,
     }

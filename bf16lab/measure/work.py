@@ -23,9 +23,11 @@ _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 def plain_name(name: str) -> str:
-    """"aten::relu_" is "relu", and "mkldnn::_linear_pointwise" is "linear"."""
+    """ "aten::relu_" is "relu", and "mkldnn::_linear_pointwise" is "linear"."""
     name = name.rpartition("::")[2].strip("_")
-    return {"convolution_pointwise": "conv", "linear_pointwise": "linear", "mkl_linear": "linear"}.get(name, name)
+    return {"convolution_pointwise": "conv", "linear_pointwise": "linear", "mkl_linear": "linear"}.get(
+        name, name
+    )
 
 
 def kernel_name(name: str) -> str:
@@ -50,7 +52,9 @@ def dtype_that_ran(event: Event, kind: str) -> str:
     dtypes = {tensor.dtype for tensor in event.tensors if tensor.shape and tensor.dtype}
     if kind == "norm" and event.tensors:
         return event.tensors[0].dtype  # Its weights may be wider than its input.
-    return next((name for name in ("fp64", "fp32", "bf16", "fp16") if name in dtypes), min(dtypes, default=""))
+    return next(
+        (name for name in ("fp64", "fp32", "bf16", "fp16") if name in dtypes), min(dtypes, default="")
+    )
 
 
 def _kernels(event: Event) -> Iterator[Event]:
@@ -71,7 +75,11 @@ def _arithmetic(event: Event) -> tuple[int, int] | None:
         return math.prod(a) * b[-1], math.prod(a[:-1]) * b[-1]
     if name == "linear" and len(shapes) >= 2:
         weight = [shape for shape in shapes[1:] if len(shape) == 2][-1:]
-        return (math.prod(shapes[0]) * weight[0][0], math.prod(shapes[0][:-1]) * weight[0][0]) if weight else None
+        return (
+            (math.prod(shapes[0]) * weight[0][0], math.prod(shapes[0][:-1]) * weight[0][0])
+            if weight
+            else None
+        )
     if name == "scaled_dot_product_attention" and len(shapes) >= 3:
         query, key, value = shapes[:3]
         rows = math.prod(query[:-1])

@@ -45,7 +45,9 @@ class Settings:
             device = torch.device(self.device)
             present = torch.cuda.device_count() if device.type == "cuda" else device.type == "cpu"
             if (device.index or 0) >= present:
-                raise ValueError(f"There is no device {self.device!r} to measure on. Use 'cpu', or a CUDA GPU.")
+                raise ValueError(
+                    f"There is no device {self.device!r} to measure on. Use 'cpu', or a CUDA GPU."
+                )
 
     def environment(self) -> dict[str, str]:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path)}

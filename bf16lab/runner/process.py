@@ -58,7 +58,9 @@ class WorkerProcess:
             for parcel in parcels:
                 transport.write(self.process.stdin, parcel)
 
-    def request(self, parcels: list[transport.Parcel], cancel: threading.Event, timeout: float) -> tuple[str, Any]:
+    def request(
+        self, parcels: list[transport.Parcel], cancel: threading.Event, timeout: float
+    ) -> tuple[str, Any]:
         self.log.seek(0)
         self.log.truncate()
         try:
@@ -81,7 +83,9 @@ class WorkerProcess:
                     continue
                 if asked:
                     raise CancelledError from None
-                raise WorkerLostError(f"No answer within timeout={timeout:g} s, so the worker was stopped.") from None
+                raise WorkerLostError(
+                    f"No answer within timeout={timeout:g} s, so the worker was stopped."
+                ) from None
             if reply is None:
                 raise WorkerLostError(self._obituary())
             return reply.open()  # type: ignore[no-any-return]

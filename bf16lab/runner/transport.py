@@ -33,7 +33,9 @@ class Parcel:
         return pickle.loads(self.head, buffers=self.buffers)
 
 
-def _tensor(raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str, parameter: bool | None) -> Tensor:
+def _tensor(
+    raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str, parameter: bool | None
+) -> Tensor:
     stored = torch.from_numpy(raw).view(dtype).view(shape)
     tensor = stored.permute([order.index(dim) for dim in range(len(order))]).detach().to(device)
     return tensor if parameter is None else nn.Parameter(tensor, requires_grad=parameter)
@@ -47,7 +49,11 @@ class _Pickler(cloudpickle.Pickler):
             stored = value.detach().resolve_conj().permute(order).cpu().contiguous()
             raw = stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy()
             parameter = value.requires_grad if isinstance(value, nn.Parameter) else None
-            return _tensor, (raw, value.dtype, list(stored.shape), order, str(value.device), parameter), vars(value) or None
+            return (
+                _tensor,
+                (raw, value.dtype, list(stored.shape), order, str(value.device), parameter),
+                vars(value) or None,
+            )
         if isinstance(value, nn.Module) and is_parametrized(value):  # These refuse to be pickled.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)

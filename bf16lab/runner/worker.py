@@ -59,6 +59,8 @@ def main(reply_descriptor: int) -> None:
                 result = None if method == "load" else getattr(bench, method)(*args)
             reply = transport.pack(("ok", result))
         except Exception as error:
-            reply = transport.pack(("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc())))
+            reply = transport.pack(
+                ("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc()))
+            )
         sys.stdout.flush()
         transport.write(replies, reply)

@@ -46,7 +46,10 @@ def _notes(study: "Study") -> list[str]:
     for label, trial in zip(study.labels, study.trials, strict=True):
         for note in trial.notes:
             labels.setdefault(note, []).append(label)
-    about = {note: "; ".join(names) if len(names) < 4 else f"{len(names)} recipes" for note, names in labels.items()}
+    about = {
+        note: "; ".join(names) if len(names) < 4 else f"{len(names)} recipes"
+        for note, names in labels.items()
+    }
     return [*study.workload.notes, *(f"{names}: {note}" for note, names in about.items())]
 
 
@@ -55,11 +58,12 @@ def as_text(study: "Study") -> str:
     return "\n".join([heading(study), *as_columns(_cells(study)), *remarks])
 
 
-def as_html(study: "Study") -> str:
-    def bullets(texts: list[str], style: str = "") -> str:
-        items = "".join(f"<li>{escape(text)}</li>" for text in texts)
-        return f'<ul style="margin:6px 0;line-height:1.45;{style}">{items}</ul>' if texts else ""
+def bullets(texts: list[str], style: str = "") -> str:
+    items = "".join(f"<li>{escape(text)}</li>" for text in texts)
+    return f'<ul style="margin:6px 0;line-height:1.45;{style}">{items}</ul>' if texts else ""
 
+
+def as_html(study: "Study") -> str:
     # The classes keep MathJax from typesetting a name with dollar signs.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(heading(study))}</b>'

@@ -59,13 +59,16 @@ def encode(created: str, workload: Subject, machine: Machine, trials: list[Trial
         "workload": asdict(workload),
         "machine": asdict(machine),
         "trials": [
-            {field.name: getattr(trial, field.name) for field in fields(trial)} | {"recipe": asdict(trial.recipe)}
+            {field.name: getattr(trial, field.name) for field in fields(trial)}
+            | {"recipe": asdict(trial.recipe)}
             for trial in trials
         ],
     }
     text = json.dumps(_strict(document), allow_nan=False, separators=(",", ":"))
     if len(text) > MAX_BYTES:
-        raise ValueError(f"The study is over the limit of {MAX_BYTES >> 20} MB. Compare fewer recipes or tables.")
+        raise ValueError(
+            f"The study is over the limit of {MAX_BYTES >> 20} MB. Compare fewer recipes or tables."
+        )
     return text
 
 
@@ -93,7 +96,9 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
             "created": document["created"],
             "workload": Subject(**document["workload"]),
             "machine": Machine(**machine),
-            "trials": [Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]],
+            "trials": [
+                Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]
+            ],
         }
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(path, error) from None

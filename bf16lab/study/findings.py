@@ -89,7 +89,12 @@ def _overheads(study: "Study") -> Iterator[str]:
             lambda r: r.layout == "native",
             'layout="channels_last" avoids most of them',
         ),
-        ("Activation casts", ~weight & cast, lambda r: r.casting != "full", 'casting="full" needs fewer, and errs more'),
+        (
+            "Activation casts",
+            ~weight & cast,
+            lambda r: r.casting != "full",
+            'casting="full" needs fewer, and errs more',
+        ),
     ]
     for what, chosen, applies, advice in cases:
         spent = table[chosen].groupby("recipe")[["ms", "count"]].sum()
@@ -105,7 +110,9 @@ def _layout_exits(study: "Study") -> Iterator[str]:
     table, totals = study.conversions, study.ops.groupby("recipe")["self_ms"].sum()
     for label in _measured(study).index:
         exits = table[(table["recipe"] == label) & (table["channels_last"] == "leaves")]
-        if study.recipes[label].layout == "channels_last" and exits["ms"].sum() > 0.02 * totals.get(label, math.inf):
+        if study.recipes[label].layout == "channels_last" and exits["ms"].sum() > 0.02 * totals.get(
+            label, math.inf
+        ):
             where = listing(map(place, exits.sort_values("ms", ascending=False)["module"]))
             yield (
                 f"Under {label} the model falls out of channels_last in {where}, for "
@@ -118,7 +125,9 @@ def _overflow(study: "Study") -> Iterator[str]:
     row: Any
     for row in study.errors[study.errors["first_nonfinite"].astype(bool)].head(2).itertuples():
         size = f", where FP32 reaches {row.max_abs:.3g}" if row.overflow else ""
-        advice = f"try keep_fp32={row.module!r}, or tune()" if row.module else 'try precision="bf16" or "fp32"'
+        advice = (
+            f"try keep_fp32={row.module!r}, or tune()" if row.module else 'try precision="bf16" or "fp32"'
+        )
         yield f"Under {row.recipe}, values first overflow or turn NaN in {place(row.module)}{size}; {advice}."
 
 

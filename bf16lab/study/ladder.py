@@ -25,7 +25,10 @@ STANDARD_LADDER = (BEST_FP32, *list(ROUTES["precision first"].values())[1:])
 
 
 def waterfall(summary: pd.DataFrame) -> pd.DataFrame:
-    """A row for each measured step. One that is missing or failed is merged into the next."""
+    """A row for each measured step. One that is missing or failed is merged into the next.
+
+    A route with a single step explains nothing, and is left out.
+    """
     speedups = dict(summary.loc[summary["speedup"].notna(), ["recipe", "speedup"]].itertuples(index=False))
     start_ms = summary["median_ms"].iloc[0]
     rows = []
@@ -36,7 +39,19 @@ def waterfall(summary: pd.DataFrame) -> pd.DataFrame:
             if recipe.label in speedups:
                 reached.append((" + ".join(names), recipe.label, speedups[recipe.label]))
                 names = []
-        for (_, _, before), (name, label, after) in pairwise([reached[0], *reached] if len(reached) > 1 else []):
+        for (_, _, before), (name, label, after) in pairwise(
+            [reached[0], *reached] if len(reached) > 2 else []
+        ):
             # Times come from the paired ratios, so a machine that drifts between trials fakes no step.
-            rows.append((route, name, label, start_ms / after, start_ms / after - start_ms / before, after / before, after))
+            rows.append(
+                (
+                    route,
+                    name,
+                    label,
+                    start_ms / after,
+                    start_ms / after - start_ms / before,
+                    after / before,
+                    after,
+                )
+            )
     return pd.DataFrame(rows, columns=["route", "step", "recipe", "ms", "change_ms", "gain", "speedup"])

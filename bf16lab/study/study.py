@@ -104,11 +104,15 @@ class Study:
             track = {"pid": number, "tid": number}
             events.append({"ph": "M", "name": "process_name", "args": {"name": label}, **track})
             for name, category, start, duration in trial.timeline:
-                events.append({"ph": "X", "name": name, "cat": category, "ts": start, "dur": duration, **track})
+                events.append(
+                    {"ph": "X", "name": name, "cat": category, "ts": start, "dur": duration, **track}
+                )
         return files.write_atomically(path, json.dumps({"traceEvents": events}))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        return files.write_atomically(path, files.encode(self.created, self.workload, self.machine, self.trials))
+        return files.write_atomically(
+            path, files.encode(self.created, self.workload, self.machine, self.trials)
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Study":

@@ -38,7 +38,10 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
                 "status": trial.status,
                 "median_ms": statistics.median(times) if times else math.nan,
                 **dict(zip(("speedup", "speedup_low", "speedup_high"), ratio, strict=True)),
-                **{name: float(getattr(trial, name)) for name in ("error", "task_metric", "setup_s", "peak_mb")},
+                **{
+                    name: float(getattr(trial, name))
+                    for name in ("error", "task_metric", "setup_s", "peak_mb")
+                },
                 "notes": " ".join(notes),
             }
         )
@@ -87,7 +90,9 @@ def line_up(table: pd.DataFrame, recipes: list[str], by: str) -> pd.DataFrame:
     """
     table = table[table["recipe"].isin(recipes)]
     keys = table["kind"] if by == "kind" else table["module"].map(_fusion_groups(table))
-    wide = table.assign(key=keys).pivot_table("self_ms", "key", "recipe", aggfunc="sum", fill_value=0.0, sort=False)
+    wide = table.assign(key=keys).pivot_table(
+        "self_ms", "key", "recipe", aggfunc="sum", fill_value=0.0, sort=False
+    )
     return wide.reindex(columns=recipes, fill_value=0.0).rename_axis(index=by, columns=None)
 
 

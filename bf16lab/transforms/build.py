@@ -24,9 +24,9 @@ from bf16lab.transforms.twin import (
     fp32_value,
     has_scripted,
     install,
-    python_modules,
     native_dtype,
     own_tensors,
+    python_modules,
     scratch,
     state_of,
     twin,
@@ -96,19 +96,23 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
     return Source(copied, call, device, native, forms, seen, tuple(notes))
 
 
-def apply_recipe(source: Source, recipe: Recipe) -> nn.Module:
-    """The optimized model, already run once on the example. It shares FP32 parameters with `source`."""
+def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.Module:
+    """The optimized model, which shares FP32 parameters with `source`. If `primed`, it has run the example."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"Expected a Recipe, such as Recipe(precision='bf16'), not {recipe!r}.")
     if recipe.precision == "tf32" and source.device.type != "cuda":
         raise ValueError(f"TF32 is for CUDA only, and the model is on {source.device}.")
-    plan = Plan(recipe, source.device, resolve_kept(source.model, recipe.keep_fp32), has_scripted(source.model))
+    plan = Plan(
+        recipe, source.device, resolve_kept(source.model, recipe.keep_fp32), has_scripted(source.model)
+    )
     notes = list(source.notes)
     if plan.low is not None and "" in plan.kept:
         notes.append("keep_fp32 covers the whole model, so it runs in FP32.")
     while True:
         with exact(source.device):
             fast, regions = _assemble(source.model, plan, source.native, source.forms, notes, {})
+            if not primed:
+                return fast
             try:
                 with regions.first_call(source.seen, source.call):
                     _prime(fast, source)

@@ -1,19 +1,24 @@
 """`optimize`, and the recipe it chooses when given none."""
 
+import time
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
 from bf16lab import hardware, metrics, trees
-from bf16lab.messages import brief
+from bf16lab.messages import listing
 from bf16lab.modes import exact
 from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
-from bf16lab.transforms.build import Source, apply_recipe, prepare
+from bf16lab.transforms.blame import Judge, repair
+from bf16lab.transforms.build import Source, apply_recipe, prepare, report_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 #: The most relative error that `optimize` accepts when it chooses the recipe.
 DEFAULT_BUDGET = 0.05
+#: How long it may search for modules to keep in FP32 before it keeps the whole model.
+SEARCH_SECONDS = 30.0
 
 
 def optimize(
@@ -33,24 +38,47 @@ def optimize(
 
 
 def _checked(source: Source) -> nn.Module:
-    reason = "BF16 is not native on this device"
-    if hardware.support("bf16", source.device) == "native":
-        try:
-            fast = apply_recipe(source, BEST_BF16)
-            error = example_error(fast, source)
-            if error <= DEFAULT_BUDGET:
-                return fast
-            reason = f"BF16 errs by {error:.1%} on the example"
-        except Exception as failure:
-            reason = f"BF16 failed with {brief(failure)}"
-    fast = apply_recipe(source, BEST_FP32)
-    report: Any = fast.optimization
-    report.note(f"The model stays in FP32, because {reason}.")
+    if hardware.support("bf16", source.device) != "native":
+        return _noted(
+            apply_recipe(source, BEST_FP32), "The model stays in FP32, because BF16 is not native here."
+        )
+    built: list[nn.Module] = []
+
+    def error_of(recipe: Recipe) -> float:
+        def build() -> nn.Module:
+            built[:] = [apply_recipe(source, recipe)]
+            return built[0]
+
+        return _judge(source).safely(build)
+
+    if (error := error_of(BEST_BF16)) <= DEFAULT_BUDGET:
+        return built[0]
+    built.clear()
+    fault = (
+        f"plain BF16 errs by {error:.0%} on the example" if error < 1e6 else "plain BF16 fails on the example"
+    )
+    wide = source.widened()
+    keep = repair(wide, BEST_BF16, _judge(wide), DEFAULT_BUDGET * 0.9).keep
+    if keep and error_of(replace(BEST_BF16, keep_fp32=keep)) <= DEFAULT_BUDGET:
+        return _noted(built[0], f"Kept in FP32, because {fault}: {listing(keep)}.")
+    return _noted(apply_recipe(source, BEST_FP32), f"The model stays in FP32, because {fault}.")
+
+
+def _judge(source: Source) -> Judge:
+    """By relative error on the example, which is infinite where there is a new NaN or inf."""
+
+    def score(model: nn.Module) -> float:
+        args, kwargs = trees.clone(source.call)
+        with exact(source.device):
+            return metrics.worst_error(source.seen.output, model(*args, **kwargs), source.call[1])
+
+    deadline = time.monotonic() + SEARCH_SECONDS
+    return Judge(score, power=2, out_of_time=lambda: time.monotonic() > deadline)
+
+
+def _noted(fast: nn.Module, note: str) -> nn.Module:
+    report = report_of(fast)
+    report.note(note)
+    report.graph_calls = 0
+    report.fallbacks.clear()
     return fast
-
-
-def example_error(fast: nn.Module, source: Source) -> float:
-    """Infinite where there is a new NaN or inf."""
-    args, kwargs = trees.clone(source.call)
-    with exact(source.device):
-        return metrics.worst_error(source.seen.output, fast(*args, **kwargs))

@@ -78,7 +78,9 @@ def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Modul
     wrapped = _operand_ids(source, plan, precast) if operands and not plan.full else set()
     model = twin(source, Tensor.detach)
     made: dict[int, Tensor] = {}
-    for (path, module), before in zip(python_modules(model).items(), python_modules(source).values(), strict=True):
+    for (path, module), before in zip(
+        python_modules(model).items(), python_modules(source).values(), strict=True
+    ):
         lower = plan.full and path not in plan.kept
         for name, tensor in own_tensors(before).items():
             if id(tensor) in wrapped:

@@ -155,6 +155,7 @@ def _flatten(program: ExportedProgram, path: str, kept: Collection[str]) -> Grap
                 modules = [path, *(module for _, module in stack)]
                 node.meta = {"val": old.meta.get("val"), "module": modules[-1], "stack": stack}
                 node.meta["kept"] = in_fp32 or any(module in kept for module in modules)
+        raise AssertionError("The graph has no output.")
 
     graph.output(list(inline(program.graph_module, sources, False)))
     return graph

@@ -15,7 +15,16 @@ from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value, each_operand, operands_in
 from bf16lab.transforms.graph.kernels import Layer, lower_layer
-from bf16lab.transforms.graph.nodes import aten, calls, evaluate, is_constant, last_uses, leave, operands, traced
+from bf16lab.transforms.graph.nodes import (
+    aten,
+    calls,
+    evaluate,
+    is_constant,
+    last_uses,
+    leave,
+    operands,
+    traced,
+)
 from bf16lab.transforms.graph.passes.embeddings import merged_lookup
 
 _MATMULS = (

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install lab test notebooks
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The server listens on loopback only, and Jupyter's random token stays on. PATH makes it start this environment's kernel.
+lab: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=. \
+		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS) notebooks/00-dashboard.ipynb
+
+test: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --nbval --nbval-current-env tests notebooks
+
+# Run the tutorials and save their outputs.
+notebooks: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
+		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False \
+		$(filter-out notebooks/00-%,$(wildcard notebooks/*.ipynb))

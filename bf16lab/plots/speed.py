@@ -1,0 +1,87 @@
+"""How much faster, and from which step."""
+
+from typing import Any
+
+import pandas as pd
+
+from bf16lab.messages import figure as digits
+from bf16lab.plots import style
+from bf16lab.plots.style import Figure
+
+
+def speedup(summary: pd.DataFrame) -> Figure:
+    """A bar for each row of `study.summary`, with its interval."""
+    timed = summary["speedup"].notna()
+    notes = [
+        f"{row.speedup:.2f}x · {digits(row.median_ms)} ms"
+        if shown
+        else "failed"
+        if row.status == "failed"
+        else "…"
+        for row, shown in zip(list[Any](summary.itertuples()), timed, strict=True)
+    ]
+    rows, reach = list(range(len(summary))), summary["speedup_high"].fillna(0).tolist()
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": summary["speedup"].fillna(0).tolist(),
+        "y": rows,
+        "marker": {"color": [style.colour(label) for label in summary["recipe"]]},
+        "error_x": {
+            "array": (summary["speedup_high"] - summary["speedup"]).fillna(0).tolist(),
+            "arrayminus": (summary["speedup"] - summary["speedup_low"]).fillna(0).tolist(),
+            "color": style.INK,
+        },
+        "hovertext": style.texts(summary["recipe"]),
+        "hoverinfo": "text+x",
+    }
+    return style.figure(
+        f"Speedup over {style.text(summary['recipe'].iloc[0])}",
+        [bars, _labels(reach, rows, notes)],
+        x={"title": "times as fast, with the 95% interval", "range": [0, max(*reach, 1) * 1.25]},
+        y=style.category_axis(list(summary["recipe"])),
+        rows=len(summary),
+        shapes=[style.rule("x", 1)],
+        showlegend=False,
+    )
+
+
+def _labels(x: list[float], y: list[int], notes: list[str]) -> dict[str, Any]:
+    position = {"mode": "text", "textposition": "middle right", "hoverinfo": "skip", "cliponaxis": False}
+    return {"type": "scatter", "x": x, "y": y, "text": [f"  {note}" for note in notes], **position}
+
+
+def waterfall(steps: pd.DataFrame) -> Figure:
+    """`study.waterfall`: the time that each step saves or costs, for each route."""
+    bars: list[tuple[str, float, float, str, str]] = []
+    for route, part in steps.groupby("route", sort=False):
+        first, *rest = list[Any](part.itertuples())
+        bars.append((f"{route}: {first.step}", 0, first.ms, style.GREY, f"{digits(first.ms)} ms"))
+        for row in rest:
+            shade = style.GREEN if row.change_ms < 0 else style.RED
+            bars.append((f"+ {row.step}", row.ms - row.change_ms, row.ms, shade, f"{row.gain:.2f}x"))
+        last = rest[-1]
+        total = f"{digits(last.ms)} ms · {last.speedup:.2f}x"
+        bars.append((f"= {last.recipe}", 0, last.ms, style.colour(last.recipe), total))
+    if not bars:
+        return style.figure("Where the speedup comes from", [])
+    names, starts, ends, shades, notes = map(list, zip(*bars, strict=True))
+    rows, reach = list(range(len(bars))), list(map(max, starts, ends))
+    trace = {
+        "type": "bar",
+        "orientation": "h",
+        "base": starts,
+        "x": [end - start for start, end in zip(starts, ends, strict=True)],
+        "y": rows,
+        "marker": {"color": shades, "line": {"color": shades, "width": 1}},
+        "hoverinfo": "x",
+    }
+    return style.figure(
+        "Where the speedup comes from",
+        [trace, _labels(reach, rows, notes)],
+        x={"title": "ms a call", "range": [0, max(reach) * 1.25]},
+        y=style.category_axis(names),
+        rows=len(bars),
+        shapes=[style.rule("y", row + 0.5) for row in rows[:-1] if names[row].startswith("=")],
+        showlegend=False,
+    )

@@ -1,0 +1,310 @@
+"""Search for the fastest recipe whose error is within a budget."""
+
+import math
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import pandas as pd
+import torch
+
+from bf16lab.comparison import advance, start_study
+from bf16lab.messages import as_columns, as_html_table, figure, listing, unknown
+from bf16lab.metrics import METRICS, Metric
+from bf16lab.progress import Progress, reporting
+from bf16lab.recipe import BEST_BF16, BEST_FP32, CHOICES, Recipe
+from bf16lab.runner import Session, Settings, TrialError
+from bf16lab.study import Study, Trial
+from bf16lab.turns import CancelledError
+from bf16lab.workloads import Workload
+
+_OBSTACLES = {
+    "diffuse": "the error is diffuse: no small set of modules accounts for enough of it",
+    "own code": "the error arises in the model's own forward, not in a module that could be kept",
+    "time": "the time ran out before the search ended",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Tuning:
+    """The result of `tune`."""
+
+    recipe: Recipe
+    metric: str
+    budget: float
+    #: Everything that was timed.
+    study: Study
+    #: Each recipe's metric on the batches of the search, and on those it did not see.
+    scores: dict[Recipe, tuple[float, float]]
+    #: What the search found out about single modules, worst first.
+    blame: pd.DataFrame
+    notes: list[str]
+
+    @property
+    def error(self) -> float:
+        return self.scores[self.recipe][0]
+
+    @property
+    def held_out_error(self) -> float:
+        """NaN if the workload has only one batch."""
+        return self.scores[self.recipe][1]
+
+    @property
+    def speedup(self) -> float:
+        return float(self.tried.loc[self.tried["chosen"], "speedup"].iloc[0])
+
+    @cached_property
+    def tried(self) -> pd.DataFrame:
+        """A row for each recipe. Here `error` is the metric that was asked for."""
+        recipes = list(self.study.recipes.values())
+        errors, unseen = zip(
+            *(self.scores.get(recipe, (math.nan, math.nan)) for recipe in recipes), strict=True
+        )
+        return self.study.summary[
+            ["recipe", "status", "median_ms", "speedup", "speedup_low", "speedup_high"]
+        ].assign(
+            error=errors,
+            held_out_error=unseen,
+            meets_budget=[_meets(pair, self.budget) for pair in zip(errors, unseen, strict=True)],
+            chosen=[recipe == self.recipe for recipe in recipes],
+            notes=self.study.summary["notes"],
+            caveat=self.study.workload.caveat,
+        )
+
+    @property
+    def code(self) -> str:
+        return self.recipe.code
+
+    def plot(self) -> Any:
+        """Speed against error for all that was tried."""
+        from bf16lab import plots
+
+        return plots.tradeoff(self.tried, self.budget, self.metric)
+
+    def _parts(self) -> tuple[str, list[list[str]]]:
+        caveat = f", on {self.study.workload.caveat}" if self.study.workload.caveat else ""
+        title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} (budget {self.budget:g}{caveat})"
+        rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
+        for row in list[Any](self.tried.itertuples()):
+            verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
+            numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
+            rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
+        return title, rows
+
+    def __repr__(self) -> str:
+        title, rows = self._parts()
+        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in self.notes), "", self.code])
+
+    def _repr_html_(self) -> str:
+        title, rows = self._parts()
+        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
+        body = f"<b>{escape(title)}</b>{as_html_table(rows)}<ul>{notes}</ul><pre>{escape(self.code)}</pre>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def _meets(scores: tuple[float, float], budget: float) -> bool:
+    return scores[0] <= budget and not scores[1] > budget
+
+
+class _Deadline(threading.Event):
+    """Set once the user cancels or the time is up."""
+
+    def __init__(self, cancel: threading.Event | None) -> None:
+        super().__init__()
+        self.cancel, self.at = cancel, math.inf
+
+    @property
+    def left(self) -> float:
+        return self.at - time.monotonic()
+
+    def is_set(self) -> bool:
+        return self.left < 0 or (self.cancel is not None and self.cancel.is_set())
+
+
+@dataclass
+class _Tuner:
+    session: Session
+    study: Study
+    metric: Metric
+    budget: float
+    deadline: _Deadline
+    say: Any
+    trials: dict[Recipe, Trial] = field(default_factory=dict)
+    scores: dict[Recipe, tuple[float, float]] = field(default_factory=dict)
+    blame: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def so_far(self) -> Study:
+        return replace(self.study, trials=list(self.trials.values()))
+
+    def speedup(self, recipe: Recipe) -> float:
+        return float(self.so_far().summary.set_index("recipe")["speedup"][recipe.label])
+
+    def measure(self, recipe: Recipe) -> bool:
+        """Time and score a recipe. True if it meets the budget."""
+        self.say(f"measuring {recipe.label}")
+        limit = max(0.2, min(3.0, self.deadline.left / 20)) if self.trials else None
+        self.trials[recipe] = trial = advance(self.session, Trial(recipe=recipe), "speed", Recipe(), limit)
+        if self.deadline.is_set():
+            raise CancelledError
+        if trial.status == "ok":
+            try:
+                self.scores[recipe] = self.session.request("score", recipe, self.metric, self.budget)
+            except TrialError as error:
+                if recipe == Recipe():
+                    raise
+                self.trials[recipe] = replace(trial, status="failed", notes=[str(error)])
+        return recipe in self.scores and _meets(self.scores[recipe], self.budget)
+
+    def best(self, precisions: list[str]) -> Recipe | None:
+        fit = [
+            r for r, pair in self.scores.items() if r.precision in precisions and _meets(pair, self.budget)
+        ]
+        return max(fit, key=self.speedup, default=None)
+
+    def mend(self, recipe: Recipe) -> None:
+        """Look for modules to keep. If unseen batches, or fusion, then miss the budget, aim lower once."""
+        for aim in (0.9 * self.budget, 0.4 * self.budget):
+            self.say(f"finding what {recipe.label} must keep in FP32")
+            found = self.session.request("repair", recipe, self.metric, aim, 0.7 * self.deadline.left)
+            self.blame = self.blame or [{"recipe": recipe.label, **row} for row in found.blame]
+            if found.keep is None:
+                self.notes.append(f"Under {recipe.label}, {_OBSTACLES[found.obstacle]}.")
+                return
+            mended = replace(recipe, keep_fp32=found.keep)
+            if mended not in self.trials and self.measure(mended):
+                self.notes.append(f"{recipe.label} meets the budget with {listing(found.keep)} kept in FP32.")
+                return
+
+    def search(self, precisions: list[str]) -> None:
+        self.measure(Recipe())
+        self.measure(BEST_FP32)
+        for precision in (name for name in precisions if name != "fp32"):
+            for casting in ("precast",) if precision == "tf32" else ("precast", "full"):
+                recipe = replace(BEST_BF16, precision=precision, casting=casting)  # type: ignore[arg-type]
+                if self.measure(recipe):
+                    continue
+                best = self.best(precisions)
+                # Keeping modules costs speed, so a recipe that is already behind cannot win.
+                if best is not None and self.speedup(recipe) <= self.speedup(best):
+                    break
+                if precision != "tf32":
+                    try:
+                        self.mend(recipe)
+                    except TrialError as error:
+                        self.notes.append(f"The search under {recipe.label} failed: {error}")
+                if self.best([precision]) is None:
+                    break  # A full cast errs more.
+
+
+def tune(
+    workload: Workload,
+    metric: Metric = "relative",
+    budget: float = 0.01,
+    *,
+    precisions: Iterable[str] | str | None = None,
+    time_limit: float = 120.0,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+    progress: Progress | bool = True,
+    cancel: threading.Event | None = None,
+) -> Tuning:
+    """The fastest recipe whose `metric` against FP32 is at most `budget`, also on batches it did not search.
+
+    `metric` is "relative", "centred", "kl", "top1", or a function of (fp32_output, output); lower is better.
+    With `precisions`, FP32 is the answer only if none of them qualifies. `time_limit` is in seconds, from
+    when the workload is loaded.
+    """
+    name = _metric_name(metric)
+    if not (budget >= 0 and time_limit > 0):
+        raise ValueError(
+            f"budget must be 0 or more and time_limit positive, not {budget!r} and {time_limit!r}."
+        )
+    wanted = [] if precisions is None else [precisions] if isinstance(precisions, str) else list(precisions)
+    for precision in set(wanted) - set(CHOICES["precision"]):
+        raise unknown("precision", precision, CHOICES["precision"])
+    deadline = _Deadline(cancel)
+    with (
+        reporting(progress) as report,
+        Session(workload, Settings(device and str(device), threads), deadline) as session,
+    ):
+        report(0.0, f"loading {workload.name}")
+        study = start_study(session, Recipe())
+        deadline.at = time.monotonic() + time_limit
+        tuner = _Tuner(
+            session,
+            study,
+            metric,
+            budget,
+            deadline,
+            lambda text: report(1 - deadline.left / time_limit, text),
+        )
+        if not wanted:
+            native = [
+                p
+                for p in ("bf16", "fp16", "tf32")
+                if study.machine.support(p, study.workload.device) == "native"
+            ]
+            wanted = ["fp32", *native]
+            if "bf16" not in native:
+                tuner.notes.append(
+                    'BF16 is not native here, so it cannot win. precisions="bf16" tunes it anyway.'
+                )
+        try:
+            tuner.search(wanted)
+        except CancelledError:
+            tuner.notes.append("Stopped early: this is the best of what was measured by then.")
+    best = tuner.best(wanted)
+    if best is None:
+        tuner.notes.append(
+            f"Nothing in {' or '.join(wanted)} was found to meet the budget, so the answer is FP32."
+        )
+    if len(workload.all_batches) == 1:
+        tuner.notes.append(
+            "Checked on the example only. Give the workload more batches for a check on unseen inputs."
+        )
+    tuner.scores.setdefault(Recipe(), (0.0, math.nan))
+    chosen = best or tuner.best(["fp32"]) or Recipe()
+    return Tuning(chosen, name, budget, tuner.so_far(), tuner.scores, _ranked(tuner.blame), tuner.notes)
+
+
+def blame(
+    workload: Workload,
+    recipe: Recipe = Recipe(precision="bf16"),  # noqa: B008
+    metric: Metric = "relative",
+    *,
+    most: int = 3,
+    time_limit: float = 120.0,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+) -> pd.DataFrame:
+    """Modules ranked by the final `metric` when they alone run under `recipe`, with up to `most` culprits.
+
+    The table has the modules that the search passed through. If none is a `culprit`, the error is diffuse.
+    """
+    _metric_name(metric)
+    if recipe.precision not in ("bf16", "fp16"):
+        raise ValueError(f"blame needs a recipe in bf16 or fp16, not {recipe!r}.")
+    with Session(workload, Settings(device and str(device), threads)) as session:
+        rows = session.request("blame", recipe, metric, most, time_limit)
+    caveat = " and ".join(what for what in ("weights", "inputs") if getattr(workload, f"random_{what}"))
+    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(
+        caveat=caveat and f"random {caveat}"
+    )
+
+
+def _ranked(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=["recipe", "module", "error", "share", "culprit"])
+    return table.sort_values(["culprit", "error"], ascending=False, ignore_index=True)
+
+
+def _metric_name(metric: Metric) -> str:
+    if callable(metric):
+        return getattr(metric, "__name__", "metric").replace("<lambda>", "metric")
+    if metric not in METRICS:
+        raise unknown("metric", metric, METRICS)
+    return metric
