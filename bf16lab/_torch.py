@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 #: The attributes that every module has, as opposed to those its author gave it.
@@ -30,12 +31,26 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
 
 def plain_dispatch() -> AbstractContextManager[None]:
     """Inside, tensor subclasses act as plain tensors."""
-    return torch._C.DisableTorchFunctionSubclass()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def traceable_map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Map over nested tensors in a way that torch.compile follows without splitting its graph."""
     return tree_map_only(Tensor, function, value)
+
+
+class WideMatmuls(TorchDispatchMode):
+    """Inside, 16-bit matmuls and convs widen their operands, multiply in FP32, and round the result.
+
+    That is the arithmetic of native hardware, and up to 100 times quicker than PyTorch's emulation.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+            dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
+            if dtypes in ({torch.bfloat16}, {torch.float16}):
+                return func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {})).to(*dtypes)
+        return func(*args, **(kwargs or {}))
 
 
 def is_operator(target: Any) -> bool:
@@ -71,7 +86,7 @@ def has_autocast_rule(target: Any, device_type: str) -> bool:
 
 def size_guard(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
     """A test of whether real tensors meet all that a dynamic export assumed of its traced inputs' sizes."""
-    sizes = [size for fake in fakes for size in fake.shape]
+    sizes: list[Any] = [size for fake in fakes for size in fake.shape]
     symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
     shapes = symbols[0].node.shape_env if symbols else None
     code = shapes.produce_guards_expression(symbols) if shapes else None

@@ -47,7 +47,7 @@ def compare(
     if not time_limit > 0:
         raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     stages = [stage for stage in _DOING if stage in ("speed", "task_metric", *requests)]
-    settings = Settings(None if device is None else str(device), threads, isa and isa.upper(), timeout)
+    settings = Settings(device, threads, isa and isa.upper(), timeout)
     with reporting(progress) as report, Session(workload, settings, cancel) as session:
         report(0.0, f"loading {workload.name}")
         study = start_study(session, _as_recipes(baseline)[0])

@@ -101,7 +101,7 @@ def _names(field: str, value: object) -> tuple[str, ...]:
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"{field} takes names, as strings, not {type(value).__name__} with other values.")
-    return tuple(sorted(set(names)))
+    return tuple(sorted(set(map(str, names))))
 
 
 #: FP32 on the best kernels, which is the fair rival to BF16; and BF16 on the same.

@@ -7,7 +7,7 @@ key-value cache.
 import copy
 import dataclasses
 import enum
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -120,7 +120,7 @@ class OpaqueValueError(Exception):
     """A value whose contents cannot be compared from one call to the next."""
 
 
-def signature(value: Any, tensors: list[Tensor], depth: int = 0) -> Hashable:
+def signature(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
     """Everything about `value` but its tensors' sizes and contents. Appends the tensors to `tensors`."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested:

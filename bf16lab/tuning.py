@@ -230,7 +230,7 @@ def tune(
     deadline = _Deadline(cancel)
     with (
         reporting(progress) as report,
-        Session(workload, Settings(device and str(device), threads), deadline) as session,
+        Session(workload, Settings(device, threads), deadline) as session,
     ):
         report(0.0, f"loading {workload.name}")
         study = start_study(session, Recipe())
@@ -289,7 +289,7 @@ def blame(
     _metric_name(metric)
     if recipe.precision not in ("bf16", "fp16"):
         raise ValueError(f"blame needs a recipe in bf16 or fp16, not {recipe!r}.")
-    with Session(workload, Settings(device and str(device), threads)) as session:
+    with Session(workload, Settings(device, threads)) as session:
         rows = session.request("blame", recipe, metric, most, time_limit)
     caveat = " and ".join(what for what in ("weights", "inputs") if getattr(workload, f"random_{what}"))
     return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(

@@ -17,7 +17,7 @@ _NATIVE_FLAGS = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"),
     "fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
-_CAPS_WITHOUT = {
+_CAPS_WITHOUT: dict[str, tuple[str, ...]] = {
     "bf16": ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI"),
 }
 _CAPS_WITHOUT["fp16"] = (*_CAPS_WITHOUT["bf16"], "AVX512_CORE_BF16")

@@ -49,6 +49,8 @@ class Event:
                 found.append(Input(tuple(shape), tuple(strides), *DTYPES[kind]))
             elif kind == "TensorList":
                 found += [Input(tuple(part), (), "", 4) for part in shape if isinstance(part, list)]
+        if self.name == "mkl::_mkl_linear":
+            del found[1]  # The packed weight, which is passed beside the plain one.
         return found
 
     @property
@@ -63,7 +65,7 @@ class Event:
             yield from child.descendants()
 
 
-def record(work: Callable[[], object], **options: bool) -> list[dict[str, Any]]:
+def record(work: Callable[[], object], **options: Any) -> list[dict[str, Any]]:
     """The raw events of `work`, in order of time."""
     with (
         onednn_log.captured(2),

@@ -16,7 +16,7 @@ from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.build import regions_of
 from bf16lab.transforms.compiled import Compiled
 from bf16lab.transforms.eager import Forward
-from bf16lab.transforms.graph.nodes import last_uses
+from bf16lab.transforms.graph.nodes import last_uses, substituted
 from bf16lab.transforms.graph.program import Program
 from bf16lab.transforms.twin import python_modules
 
@@ -58,7 +58,7 @@ def tapped_graphs(fast: nn.Module, interpreter: Callable[[Program, list[Tensor]]
 
 
 def run_node(node: Node, value_of: Callable[[Node], Any]) -> Any:
-    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+    args, kwargs = substituted(node, value_of)
     function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
     return function(*args, **kwargs)
 
@@ -112,10 +112,11 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
     def kernel_tap(name: str, kernel: Forward, /, *args: Any) -> Any:
         return around(Site("", title=name), lambda: kernel(*args))
 
+    compiled = compiled_of(fast)
     with ExitStack() as stack:
         stack.enter_context(tapped_modules(fast, module_tap))
         stack.enter_context(tapped_graphs(fast, partial(step_through, step=step)))
-        for namespace in compiled.namespaces if (compiled := compiled_of(fast)) else []:
+        for namespace in compiled.namespaces if compiled else []:
             kernels = {name: value for name, value in namespace.items() if name.startswith("cpp_fused")}
             stack.callback(namespace.update, kernels)
             namespace.update({name: partial(kernel_tap, name, kernel) for name, kernel in kernels.items()})

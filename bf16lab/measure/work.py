@@ -118,8 +118,6 @@ def amounts(event: Event, kind: str) -> tuple[int, int]:
     for kernel in _kernels(event):
         products, results = _arithmetic(kernel) or (0, 0)
         inputs = kernel.tensors
-        if kernel.name.startswith("mkl::"):
-            del inputs[1]  # The packed weight, which is passed beside the plain one.
         flops += 2 * products
         moved += sum(map(size_in_bytes, inputs)) + results * inputs[0].itemsize
     sizes = list(map(size_in_bytes, tensors))

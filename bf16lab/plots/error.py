@@ -28,20 +28,25 @@ def _decades(table: pd.DataFrame) -> list[float]:
 def error_by_depth(errors: pd.DataFrame) -> Figure:
     """`study.errors` in the order in which modules finish: accumulated as a line, local as dots."""
     traces: list[dict[str, Any]] = []
-    flags = []
+    flags: list[dict[str, Any]] = []
     for label, part in errors.groupby("recipe", sort=False):
         common = {"type": "scatter", "hovertext": style.texts(part["module"])}
         common |= {"x": np.linspace(0, 100, len(part)).round(2).tolist(), "hoverinfo": "text+y"}
         shade = style.colour(str(label))
-        for column, look in {
+        looks: dict[str, dict[str, Any]] = {
             "accumulated": {"mode": "lines", "line": {"color": shade}, "connectgaps": True},
             "local": {"mode": "markers", "marker": {"color": shade, "size": 5, "opacity": 0.55}},
-        }.items():
+        }
+        for column, look in looks.items():
             values = [value if 0 < value < math.inf else None for value in part[f"{column}_error"]]
             traces.append({**common, **look, "name": f"{style.text(label)}: {column}", "y": values})
         for index in np.flatnonzero(part["first_nonfinite"]):
             words = f"first overflow: {style.text(part['module'].iloc[index])}"
-            place = {"x": 100 * index / max(len(part) - 1, 1), "y": 0.97 - 0.07 * len(flags), "yref": "paper"}
+            place: dict[str, Any] = {
+                "x": 100 * index / max(len(part) - 1, 1),
+                "y": 0.97 - 0.07 * len(flags),
+                "yref": "paper",
+            }
             side = "left" if place["x"] < 50 else "right"
             flags.append(
                 {"text": words, **place, "showarrow": False, "xanchor": side, "font": {"color": style.RED}}
@@ -50,7 +55,11 @@ def error_by_depth(errors: pd.DataFrame) -> Figure:
         "Error through depth",
         traces,
         x={"title": "share of the module calls finished", "ticksuffix": "%"},
-        y={"title": "relative L2 error", **_LOG, "range": _decades(errors[["local_error", "accumulated_error"]])},
+        y={
+            "title": "relative L2 error",
+            **_LOG,
+            "range": _decades(errors[["local_error", "accumulated_error"]]),
+        },
         caveat=_caveat(errors),
         annotations=flags,
         shapes=[style.rule("x", flag["x"], color=style.RED) for flag in flags],
@@ -97,7 +106,13 @@ def exponents(errors: pd.DataFrame) -> Figure:
     return style.figure(
         f"Magnitudes by module; BF16 holds {span}",
         [trace] if len(rows) else [],
-        x={"title": "module calls, in order", "type": "category", "showticklabels": False, "ticks": "", "showgrid": False},
+        x={
+            "title": "module calls, in order",
+            "type": "category",
+            "showticklabels": False,
+            "ticks": "",
+            "showgrid": False,
+        },
         y={"title": "magnitude, as a power of 2"},
         caveat=_caveat(errors),
         annotations=notes,

@@ -83,7 +83,13 @@ def figure(
     **layout: Any,
 ) -> Figure:
     """`rows` sets the height of a horizontal bar chart. Without traces, the figure says that it is empty."""
-    axis = {"gridcolor": GRID, "zeroline": False, "ticklabelstandoff": 5, "automargin": True, "visible": bool(traces)}
+    axis = {
+        "gridcolor": GRID,
+        "zeroline": False,
+        "ticklabelstandoff": 5,
+        "automargin": True,
+        "visible": bool(traces),
+    }
     base = {
         "template": "none",
         "title": {"text": f"{title} ({text(caveat)})" if caveat else title, "x": 0.01, "font": {"size": 14}},

@@ -41,7 +41,7 @@ def _bars(table: pd.DataFrame, colours: dict[str, str]) -> list[dict[str, Any]]:
             "name": style.text(column),
             "x": table[column].tolist(),
             "y": list(range(len(table))),
-            "marker": {"color": colours[column]},
+            "marker": {"color": colours[str(column)]},
             "hovertext": style.texts(table.index),
             "hovertemplate": "%{hovertext}<br>%{x:.3g} ms",
         }
@@ -82,10 +82,10 @@ def conversions(table: pd.DataFrame, recipe: str | None = None, most: int = 14) 
     )
     wide = _fit(wide, most)
     axis = style.category_axis(list(wide.index))
-    options = {"barmode": "stack", "showlegend": True}
+    options: dict[str, Any] = {"barmode": "stack", "showlegend": True}
     return style.figure(
         title, _bars(wide, colours), x={"title": "ms a call"}, y=axis, rows=len(wide), **options
-    )  # type: ignore[arg-type]
+    )
 
 
 def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
@@ -108,7 +108,10 @@ def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
         "parents": [numbers[path[:-1]] if path else "" for path in own],
         "labels": style.texts(path[-1] if path else "" for path in own),
         "values": list(own.values()),
-        "marker": {"colors": [shades.get(path, "#5c6b7a") for path in own], "line": {"width": 1, "color": "rgba(255,255,255,0.5)"}},
+        "marker": {
+            "colors": [shades.get(path, "#5c6b7a") for path in own],
+            "line": {"width": 1, "color": "rgba(255,255,255,0.5)"},
+        },
         "leaf": {"opacity": 1},
         "textfont": {"color": "white"},
         "hovertext": style.texts(".".join(path) for path in own),

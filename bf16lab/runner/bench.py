@@ -49,7 +49,7 @@ def _import_compiler() -> None:
 
 
 class Bench:
-    def __init__(self, workload: Workload, device: str | None, *, owned: bool) -> None:
+    def __init__(self, workload: Workload, device: str | torch.device | None, *, owned: bool) -> None:
         """An `owned` workload is this process's private copy, so its weights need no further one."""
         #: Called often. It raises once the user has cancelled.
         self.check: Callable[[], None] = lambda: None
@@ -243,7 +243,7 @@ class Bench:
         totals: dict[str, float] = defaultdict(float, {"": 1e-6})
         try:
             model = self.variant(recipe).model
-        except RuntimeError:
+        except Exception:
             return totals
         with exact(self.source.device):
             rows = profile(model, self._caller(model), 1, reorders=False)["ops"]

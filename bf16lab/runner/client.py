@@ -30,7 +30,7 @@ class TrialError(RuntimeError):
 
 @dataclass(frozen=True)
 class Settings:
-    device: str | None = None
+    device: str | torch.device | None = None
     threads: int | None = None
     isa: str | None = None
     #: Seconds after which a request is taken to hang.

@@ -33,27 +33,30 @@ class Parcel:
         return pickle.loads(self.head, buffers=self.buffers)
 
 
-def _tensor(
-    raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str, parameter: bool | None
-) -> Tensor:
+def _tensor(raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str) -> Tensor:
     stored = torch.from_numpy(raw).view(dtype).view(shape)
-    tensor = stored.permute([order.index(dim) for dim in range(len(order))]).detach().to(device)
-    return tensor if parameter is None else nn.Parameter(tensor, requires_grad=parameter)
+    return stored.permute([order.index(dim) for dim in range(len(order))]).detach().to(device)
+
+
+def _parameter(tensor: Tensor, trainable: bool) -> Tensor:
+    return nn.Parameter(tensor, requires_grad=trainable)
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
         if plain and value.numel() and not (value.is_quantized or value.is_meta or value.is_nested):
+            attributes = vars(value) or None, None, None, _set_attributes
+            if isinstance(value, nn.Parameter):
+                return _parameter, (value.detach(), value.requires_grad), *attributes
             order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
             stored = value.detach().resolve_conj().permute(order).cpu().contiguous()
             raw = stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy()
-            parameter = value.requires_grad if isinstance(value, nn.Parameter) else None
-            return (
-                _tensor,
-                (raw, value.dtype, list(stored.shape), order, str(value.device), parameter),
-                vars(value) or None,
-            )
+            return _tensor, (raw, value.dtype, list(stored.shape), order, str(value.device)), *attributes
         if isinstance(value, nn.Module) and is_parametrized(value):  # These refuse to be pickled.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)

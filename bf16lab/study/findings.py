@@ -101,7 +101,7 @@ def _overheads(study: "Study") -> Iterator[str]:
         shares = (spent["ms"] / totals).dropna().clip(upper=1)
         shares = shares[[applies(study.recipes[label]) for label in shares.index]]
         if not shares.empty and shares.max() >= _NOTABLE:
-            label = shares.idxmax()
+            label = str(shares.idxmax())
             count = spent["count"][label]
             yield f"{what} take {shares.max():.0%} of a call under {label} ({count:.0f} of them); {advice}."
 

@@ -29,7 +29,9 @@ def waterfall(summary: pd.DataFrame) -> pd.DataFrame:
 
     A route with a single step explains nothing, and is left out.
     """
-    speedups = dict(summary.loc[summary["speedup"].notna(), ["recipe", "speedup"]].itertuples(index=False))
+    speedups: dict[str, float] = dict(
+        summary.loc[summary["speedup"].notna(), ["recipe", "speedup"]].itertuples(index=False)
+    )
     start_ms = summary["median_ms"].iloc[0]
     rows = []
     for route, steps in ROUTES.items() if summary["recipe"].iloc[0] == Recipe().label else ():

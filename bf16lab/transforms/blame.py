@@ -7,14 +7,17 @@ output is scored. Only groups that do damage are divided further, so the cost fo
 import heapq
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
 from torch import nn
 
+from bf16lab import _torch, hardware
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import Source, apply_recipe
+from bf16lab.transforms.eager import keeps_everything, resolve_kept
 from bf16lab.transforms.twin import install, python_modules, scratch
 from bf16lab.turns import CancelledError
 
@@ -50,6 +53,11 @@ class Judge:
 class Search:
     def __init__(self, source: Source, recipe: Recipe, judge: Judge) -> None:
         self.source, self.judge = source, judge
+        native = hardware.support(recipe.precision, source.device) == "native"
+        #: The search needs only the numbers, so it does not wait for emulated kernels.
+        self.arithmetic: Callable[[], AbstractContextManager[Any]] = (
+            nullcontext if native else _torch.WideMatmuls
+        )
         self.low = apply_recipe(source, replace(recipe, fusion="none", keep_fp32=()), primed=False)
         self.modules = python_modules(self.low)
         #: The score with only that group lowered, for each group that was tried.
@@ -68,7 +76,8 @@ class Search:
     def weight(self, group: Group) -> float:
         """The group's damage, on the scale that adds up."""
         if group not in self.damage:
-            self.damage[group] = self.judge.safely(lambda: self._lowering(group), guided=True)
+            with self.arithmetic():
+                self.damage[group] = self.judge.safely(lambda: self._lowering(group), guided=True)
         return float(min(self.damage[group], 1e150) ** self.judge.power)
 
     def _push(self, group: Group) -> None:
@@ -143,7 +152,8 @@ def repair(
     def score(keep: list[str]) -> float:
         if frozenset(keep) not in scores:
             eager = replace(recipe, fusion="none", keep_fp32=keep)
-            scores[frozenset(keep)] = judge.safely(lambda: apply_recipe(source, eager, primed=False))
+            with search.arithmetic():
+                scores[frozenset(keep)] = judge.safely(lambda: apply_recipe(source, eager, primed=False))
         return scores[frozenset(keep)]
 
     def cheapest() -> list[str] | None:
@@ -154,7 +164,7 @@ def repair(
             rest = [other for other in keep if other != path]
             if rest and not judge.out_of_time() and score(rest) <= budget:
                 keep = rest
-        return keep
+        return None if keeps_everything(source.model, resolve_kept(source.model, keep)) else keep
 
     # The budget on the search's scale. Searching somewhat past it leaves a choice between culprits.
     whole = search.weight(("",))

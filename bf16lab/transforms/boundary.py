@@ -72,7 +72,7 @@ class Boundary:
         if torch.is_grad_enabled() and (
             live := [t for t in given if isinstance(t, Tensor) and t.requires_grad]
         ):
-            tie = _NoBackward.apply
+            tie: Any = _NoBackward.apply
             return trees.map_tensors(lambda t: tie(t, *live), output, enter=trees.is_container)
         return output
 

@@ -15,7 +15,7 @@ from bf16lab.modes import LOW_DTYPES, exact
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, Entry, OutputForm, output_forms
 from bf16lab.transforms.compiled import Compiled
-from bf16lab.transforms.eager import Plan, cast_floats, convert, resolve_kept
+from bf16lab.transforms.eager import Plan, cast_floats, convert, keeps_everything, resolve_kept
 from bf16lab.transforms.graph.region import Regions
 from bf16lab.transforms.observe import Observation, observe
 from bf16lab.transforms.report import Optimization
@@ -106,8 +106,8 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
         recipe, source.device, resolve_kept(source.model, recipe.keep_fp32), has_scripted(source.model)
     )
     notes = list(source.notes)
-    if plan.low is not None and "" in plan.kept:
-        notes.append("keep_fp32 covers the whole model, so it runs in FP32.")
+    if plan.low is not None and keeps_everything(source.model, plan.kept):
+        notes.append("keep_fp32 covers every layer with weights, so the model runs in FP32.")
     while True:
         with exact(source.device):
             fast, regions = _assemble(source.model, plan, source.native, source.forms, notes, {})

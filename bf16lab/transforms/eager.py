@@ -61,6 +61,16 @@ def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
     return frozenset(path for path, module in modules.items() if module in kept)
 
 
+def keeps_everything(model: nn.Module, kept: frozenset[str]) -> bool:
+    """Whether no matmul or conv weight is left to run in low precision."""
+    weighted = [
+        path
+        for path, module in model.named_modules()
+        if any(w.ndim > 1 for w in own_tensors(module).values())
+    ]
+    return "" in kept or (bool(weighted) and kept.issuperset(weighted))
+
+
 def cast_floats(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
     """Cast inside containers. Other objects, such as a cache that the model updates, keep their identity."""
 

@@ -1,6 +1,5 @@
 """Run a module once in FP32, to learn what it returns and what it changes."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,8 +61,8 @@ def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool
     return output, _fingerprint(inputs) != inputs_before, changed
 
 
-def _fingerprint(value: Any) -> list[Hashable]:
-    def mark(part: Any) -> Hashable:
+def _fingerprint(value: Any) -> list[object]:
+    def mark(part: Any) -> object:
         if isinstance(part, Tensor):
             return id(part), _torch.version(part)
         return repr(part) if isinstance(part, (bool, int, float, str)) else type(part)

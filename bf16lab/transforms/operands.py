@@ -49,7 +49,7 @@ class Operand(nn.Parameter):
         return made[1]
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with _torch.plain_dispatch():

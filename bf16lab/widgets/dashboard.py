@@ -1,6 +1,7 @@
 """Pick a workload, flip the toggles, and see speedup, time by operator, and error."""
 
 import threading
+from dataclasses import replace
 from html import escape
 from typing import Any
 
@@ -101,7 +102,7 @@ class Dashboard(widgets.VBox):
         fields = {name: toggle.value for name, toggle in self.toggles.items()}
         if fields["precision"] in ("fp32", "tf32"):  # These would only measure one model under two names.
             fields["casting"], keep = "precast", []
-        return Recipe(**vars(self._first) | fields | {"keep_fp32": keep})
+        return replace(self._first, keep_fp32=keep, **fields)
 
     def wait(self, timeout: float | None = None) -> Study | None:
         """Block until the current choice is measured, and return the study."""

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable
 from html import escape
+from typing import Any
 
 import pandas as pd
 
@@ -20,7 +21,7 @@ def _tile(title: str, value: str, detail: str) -> str:
 
 
 def verdict(study: Study, label: str) -> str:
-    rows = study.summary.set_index("recipe")
+    rows: Any = study.summary.set_index("recipe")
     row, baseline, workload = rows.loc[label], rows.iloc[0], study.workload
     trial = study.trials[study.labels.index(label)]
     if trial.status == "failed":

@@ -17,7 +17,7 @@ from bf16lab.workloads.data.text import masked_batches, sequence_length, text_ba
 from bf16lab.workloads.download import fetch
 from bf16lab.workloads.workload import Batch, Workload
 
-_SAFE = {"trust_remote_code": False, "local_files_only": True}
+_SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
 def load(request: Request) -> Workload:

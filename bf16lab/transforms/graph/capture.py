@@ -49,16 +49,14 @@ class _Flat(nn.Module):
         super().__init__()
         self.inner = inner
         # Closures, so that export neither inspects nor restores what they hold.
-        self.structure = lambda tensors: with_tensors(call, tensors)
-        self.remember = lambda *parts: template.extend(parts)
+        self.structure: Callable[[list[Tensor]], Call] = lambda tensors: with_tensors(call, tensors)
+        self.remember: Callable[[Any], None] = lambda output: template.append(output)
 
     def forward(self, tensors: list[Tensor]) -> list[Any]:
         args, kwargs = self.structure(tensors)
         output = self.inner(*args, **kwargs)
-        results: list[Any] = []
-        trees.map_tensors(lambda result: results.append(result) or result, output, kinds=_RESULTS)
         self.remember(output)
-        return results
+        return [part for part in trees.parts(output) if isinstance(part, _RESULTS)]
 
 
 def capture(

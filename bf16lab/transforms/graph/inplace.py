@@ -9,8 +9,10 @@ from bf16lab.transforms.graph.nodes import aten, calls, operands, traced
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 # These may return their argument, although their schemas do not say so.
-_UNDECLARED_ALIASES = (*_DROPOUTS, aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid)
-_UNDECLARED_ALIASES += (aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, aten._unsafe_view)  # noqa: SLF001
+_UNDECLARED_ALIASES = (
+    *(aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid),
+    *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, *_DROPOUTS),
+)
 
 
 def _makes_new_memory(node: Node) -> bool:
@@ -26,7 +28,7 @@ def remove_inplace(graph: Graph) -> bool:
     order = {node: index for index, node in enumerate(graph.nodes)}
     for node in graph.nodes:
         if calls(node, aten.detach_) or (calls(node, *_DROPOUTS, aten.dropout_) and not node.args[2]):
-            node.replace_all_uses_with(node.args[0])
+            node.replace_all_uses_with(operands(node)[0])
             graph.erase_node(node)
     for node in graph.nodes:
         if not _torch.writes_arguments(node.target):

@@ -137,7 +137,7 @@ def _conv(emit: Emitter, layer: Layer, residual: Operand | None, activation: ops
         return emit.call(
             _onednn.operator("conv"), layer.x, weight, bias, *geometry, name, list(scalars), algorithm
         )
-    rest = weight, bias, *geometry, "add", 1.0, None if name == "none" else name, [], None
+    rest: Any = weight, bias, *geometry, "add", 1.0, None if name == "none" else name, [], None
     if layer.has("channels_last") and _may_overwrite_residual(layer.node):
         return emit.call(_onednn.operator("conv_add_"), residual, layer.x, *rest)
     return emit.call(_onednn.operator("conv_add"), layer.x, residual, *rest)

@@ -23,6 +23,7 @@ from bf16lab.transforms.graph.nodes import (
     last_uses,
     leave,
     operands,
+    substituted,
     traced,
 )
 from bf16lab.transforms.graph.passes.embeddings import merged_lookup
@@ -59,7 +60,7 @@ class _Lowering:
         examples = [self.emit.input(example) for example in inputs]
         for node, freed in last_uses(self.graph).items():
             self.emit.origin = {"module": node.meta.get("module"), "source": node}
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
+            args, kwargs = substituted(node, self.values.__getitem__)
             if node.op == "output":
                 # A caller may write to what it gets, so that must not be a constant, or a view of one.
                 outputs = list(map(self._unshared, operands(node)[0], args[0]))

@@ -40,6 +40,11 @@ def operands(node: Node) -> tuple[Any, ...]:
     return node.args
 
 
+def substituted(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, Any]:
+    """A node's args and kwargs, with a value in place of each node."""
+    return torch.fx.map_arg((node.args, node.kwargs), value_of)
+
+
 def is_constant(value: Any) -> bool:
     return not isinstance(value, Node) or bool(value.meta.get("constant"))
 
@@ -100,7 +105,7 @@ def evaluate(node: Node, values: dict[Node, Any]) -> Any:
     if node not in values:
         if "weight" in node.meta:
             return node.meta["weight"]
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda arg: evaluate(arg, values))
+        args, kwargs = substituted(node, lambda arg: evaluate(arg, values))
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[node]
 

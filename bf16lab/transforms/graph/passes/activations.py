@@ -6,7 +6,7 @@ from torch.fx import Node
 from bf16lab.transforms.graph.nodes import arguments, aten, calls, evaluate, only_user
 from bf16lab.transforms.graph.ops import Activation, activate
 
-_NAMED = {
+_NAMED: dict[object, str] = {
     aten.relu: "relu",
     aten.sigmoid: "sigmoid",
     aten.tanh: "tanh",

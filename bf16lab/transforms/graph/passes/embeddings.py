@@ -64,7 +64,7 @@ def merge_embeddings(graph: Graph) -> None:
 
 
 def _lookup(part: Node) -> Node:
-    return operands(part)[0] if part.target is operator.getitem and part.args[1] == 0 else part  # type: ignore[no-any-return]
+    return operands(part)[0] if part.target is operator.getitem and part.args[1] == 0 else part
 
 
 def _lookup_kind(part: Node, join: Node) -> Hashable:
