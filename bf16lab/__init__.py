@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bf16lab.recipe import Recipe
 
 if TYPE_CHECKING:
-    from bf16lab import formats, nn, plots
+    from bf16lab import formats, metrics, nn, plots
     from bf16lab.comparison import compare, weigh_passes
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
@@ -26,6 +26,7 @@ __all__ = [
     "compare",
     "formats",
     "load_workload",
+    "metrics",
     "nn",
     "optimize",
     "plots",

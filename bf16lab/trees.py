@@ -69,6 +69,8 @@ def map_named(
 
     What `enter` refuses is left whole. A part in which nothing changed keeps its identity, unless `fresh`.
     """
+    if isinstance(value, kinds):
+        return function("", value)
     parents: set[int] = set()
 
     def visit(path: str, part: Any) -> Any:
@@ -105,7 +107,7 @@ def named_tensors(value: Any, enter: Callable[[Any], bool] | None = None) -> dic
 def parts(value: Any, parents: tuple[int, ...] = ()) -> Iterator[Any]:
     """`value` and everything inside it, depth first."""
     yield value
-    if id(value) not in parents:
+    if not isinstance(value, Tensor) and id(value) not in parents:
         for _, child in _children(value):
             yield from parts(child, (*parents, id(value)))
 
@@ -117,7 +119,7 @@ def clone(value: Any) -> Any:
 
 
 class OpaqueValueError(Exception):
-    """A value whose contents cannot be compared from one call to the next."""
+    """A value that is more than data, such as a cache that the model updates."""
 
 
 def signature(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
@@ -131,10 +133,9 @@ def signature(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
         return type(value), repr(value) if isinstance(value, float) else value
     if isinstance(value, type):
         return value
-    children = _children(value)
-    if depth > 32 or not (children or is_container(value)):
+    if depth > 32 or not is_container(value):
         raise OpaqueValueError(f"a {type(value).__name__}")
-    return type(value), *[(key, signature(child, tensors, depth + 1)) for key, child in children]
+    return type(value), *[(key, signature(child, tensors, depth + 1)) for key, child in _children(value)]
 
 
 def as_call(args: Any, kwargs: Any) -> Call:

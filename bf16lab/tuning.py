@@ -87,7 +87,8 @@ class Tuning:
 
     def _parts(self) -> tuple[str, list[list[str]]]:
         caveat = f", on {self.study.workload.caveat}" if self.study.workload.caveat else ""
-        title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} (budget {self.budget:g}{caveat})"
+        budget = f"budget {self.budget:g}{caveat}"
+        title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} ({budget})"
         rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
         for row in list[Any](self.tried.itertuples()):
             verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
@@ -189,8 +190,8 @@ class _Tuner:
                 if self.measure(recipe):
                     continue
                 best = self.best(precisions)
-                # Keeping modules costs speed, so a recipe that is already behind cannot win.
-                if best is not None and self.speedup(recipe) <= self.speedup(best):
+                # Keeping modules costs speed, so a recipe that is not clearly ahead cannot win.
+                if best is not None and self.speedup(recipe) <= 1.08 * self.speedup(best):
                     break
                 if precision != "tf32":
                     try:

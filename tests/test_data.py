@@ -27,6 +27,7 @@ def request(path, batch=1, batches=4):
 
 CRITEO = {
     "day_0": lines(ROWS, "\t"),
+    "trailing.tsv": lines([[*row, ""] for row in ROWS], "\t"),
     "log.csv": lines([HEADER, *ROWS]),
     "log.TSV.GZ": lines(ROWS, "\t"),
     "excel.csv": "\ufeff"

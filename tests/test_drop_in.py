@@ -202,7 +202,7 @@ def test_it_can_be_copied_and_saved(recipe):
     for other in (copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert torch.equal(other(x), fast(x))
         assert other.optimization.counts == fast.optimization.counts
-        other.encoder[0].weight.zero_()
+        nn.init.zeros_(other.encoder[0].weight)
     assert_agrees(model, fast, x)
     assert copy.deepcopy(fast.encoder)[0].weight.shape == (32, 16)
 

@@ -23,12 +23,16 @@ def load(name, **options):
 def test_timms_resnet50_recognises_a_photo(bf16_kernels):
     workload = load("resnet50", pretrained=True)
     assert not workload.random_weights
-    flower = workload.batches[0].args[0]
-    expected = workload.model(flower)
-    daisy = 985
-    assert daisy in expected.topk(3).indices
-    actual = optimize(workload.model, workload.args, BF16_GRAPH)(flower)
-    assert actual.argmax() == expected.argmax()
+    with torch.no_grad():
+        logits = workload.model(*workload.args)
+        # This checkpoint holds the same weights, and runs in transformers' own implementation.
+        assert distance(load("hf:microsoft/resnet-50").model(*workload.args).logits, logits) < 1e-5
+    palace = 698  # ImageNet's class for the building in the first sample photo.
+    assert (
+        logits.argmax()
+        == optimize(workload.model, workload.args, BF16_GRAPH)(*workload.args).argmax()
+        == palace
+    )
 
 
 TEXT = {"linear_activation": 12, "linear_add": 24}

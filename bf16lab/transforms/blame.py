@@ -23,7 +23,8 @@ from bf16lab.turns import CancelledError
 
 #: A group with less than this share of the unexplained error holds no culprit. If all do, the error is diffuse.
 LEAST_SHARE = 0.1
-MOST_CULPRITS = 32
+#: More than these are no longer a small set.
+MOST_CULPRITS = 16
 
 Group = tuple[str, ...]
 

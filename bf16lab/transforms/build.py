@@ -82,7 +82,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
             args, kwargs = trees.clone(call)
             copied(*args, **kwargs)
             notes.append("Lazy modules were given random weights. Call the model once first to use your own.")
-        seen = observe(copied.requires_grad_(False), call, device)
+        seen = observe(copied, call, device)
         forms = output_forms(seen.output)
         if native != torch.float32:
             copied = twin(copied, lambda tensor: tensor.float() if tensor.dtype == native else tensor)

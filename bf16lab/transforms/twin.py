@@ -56,8 +56,8 @@ def has_scripted(model: nn.Module) -> bool:
 
 
 def like(original: Tensor, value: Tensor) -> Tensor:
-    """`value` as a frozen parameter if `original` is a parameter."""
-    return nn.Parameter(value, requires_grad=False) if isinstance(original, nn.Parameter) else value
+    """`value` as a parameter if `original` is one. `requires_grad` stays, since PyTorch picks kernels by it."""
+    return nn.Parameter(value, original.requires_grad) if isinstance(original, nn.Parameter) else value
 
 
 def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:

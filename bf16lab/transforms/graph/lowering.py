@@ -26,7 +26,7 @@ from bf16lab.transforms.graph.nodes import (
     substituted,
     traced,
 )
-from bf16lab.transforms.graph.passes.embeddings import merged_lookup
+from bf16lab.transforms.graph.passes.embeddings import lookup_across, merged_lookup
 
 _MATMULS = (
     *(ops.conv, ops.linear, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
@@ -38,7 +38,7 @@ _RECURRENT = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 # These only move values, so rounding before them equals rounding after.
 _MOVES = (
     *(aten.cat, aten.stack, aten.reshape, aten.flatten, aten.unflatten, aten.transpose, aten.permute),
-    *(aten.unsqueeze, aten.squeeze, aten.contiguous, aten.embedding, merged_lookup, pick_pairs),
+    *(aten.unsqueeze, aten.squeeze, aten.contiguous, aten.embedding, lookup_across, pick_pairs),
 )
 _KEEP_FINITE = (*_MOVES, aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d, aten.add, aten.relu)
 
@@ -107,6 +107,11 @@ class _Lowering:
                 node, self.emit.resolve(x), weight, bias, args[3:], residual, kwargs.get("activation")
             )
             return lower_layer(self.emit, layer)
+        if calls(node, lookup_across):
+            stored_low = low if self.plan.full or (once and node in self.rounded) else None
+            result = self.emit.call(merged_lookup, _joined(args[0], stored_low or torch.float32), *args[1:])
+            result.finite = True
+            return result
         if _is_upcast(node) and (args[0].dtype == torch.float32 or node in self.rounded):
             return args[0]  # type: ignore[no-any-return]
         if low is not None and calls(node, *_RECURRENT):
@@ -191,6 +196,19 @@ def _rounded_by_every_reader(graph: Graph) -> set[Node]:
         if movable and all(rounds(user, node) for user in node.users):
             rounded.add(node)
     return rounded
+
+
+def _joined(tables: list[Constant], dtype: torch.dtype) -> Constant:
+    """Embedding tables as one, written straight in `dtype` since they may be gigabytes."""
+
+    def join() -> Tensor:
+        parts = [table.compute() for table in tables]
+        whole = parts[0].new_empty((sum(map(len, parts)), parts[0].shape[1]), dtype=dtype)
+        for piece, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
+            piece.copy_(part)
+        return whole  # type: ignore[no-any-return]
+
+    return Constant(("joined", dtype, *(table.key for table in tables)), join, dtype, stored=True)
 
 
 def _constant(node: Node, args: Any, kwargs: Any) -> Constant:

@@ -81,6 +81,8 @@ def _columns(first: list[str]) -> tuple[dict[str, int], bool]:
         if faulty := [name for name in _FEATURES if names.count(name) != 1]:
             raise ValueError(f"the header must name each feature once; see {', '.join(faulty)}.")
         return {name: names.index(name) for name in wanted if name in names}, True
+    if len(first) > 40 and not any(first[40:]):
+        first = first[:40]
     if len(first) not in (39, 40):
         raise ValueError(f"it has {len(first)} columns and no header, where a Criteo log has 40.")
     is_header = all(cell[:1].isalpha() and cell.lower() not in _MISSING for cell in first[:COUNTS])

@@ -33,6 +33,17 @@ def merged_lookup(weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) ->
     return F.embedding(merged_rows(ids, starts, sizes), weight)
 
 
+def lookup_across(tables: list[Tensor], ids: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+    """`merged_lookup` in `cat(tables)`. The proof runs this form, which copies no table."""
+    rows = merged_rows(ids, starts, sizes)
+    result, start = tables[0].new_full((*rows.shape, tables[0].shape[1]), torch.nan), 0
+    for table in tables:
+        inside = (rows >= start) & (rows < start + len(table))
+        result[inside] = table[rows[inside] - start]
+        start += len(table)
+    return result
+
+
 def _flat_pairs(i: Tensor, j: Tensor, rows: int, columns: int) -> Tensor:
     return i.long() % rows * columns + j.long() % columns
 
@@ -93,7 +104,6 @@ def _can_merge(run: list[Node]) -> bool:
 def _merge(run: list[Node], join: Node) -> Node:
     given = [arguments(_lookup(part)) for part in run]
     tables = list(dict.fromkeys(lookup["weight"] for lookup in given))
-    weight = tables[0] if len(tables) == 1 else insert(join, aten.cat.default, tables)
     bounds = insert(join, table_bounds, [traced(t).shape[0] for t in tables], traced(tables[0]).device)
     # Several lookups may read one table.
     order = [tables.index(lookup["weight"]) for lookup in given]
@@ -104,10 +114,12 @@ def _merge(run: list[Node], join: Node) -> Node:
     if "mode" in given[0]:
         offsets = [lookup["offsets"] for lookup in given]
         mode = ("sum", "mean", "max")[given[0]["mode"]]
-        merged = insert(join, merged_bags, weight, ids, offsets, starts, sizes, mode)
+        merged = insert(
+            join, merged_bags, insert(join, aten.cat.default, tables), ids, offsets, starts, sizes, mode
+        )
     else:
         stacked = _columns_of(ids) or insert(join, aten.stack.default, ids, -1)
-        merged = insert(join, merged_lookup, weight, stacked, starts, sizes)
+        merged = insert(join, lookup_across, tables, stacked, starts, sizes)
     merged.meta.update(module=run[0].meta["module"], covers=[part.meta["module"] for part in run[1:]])
     merged.meta["ends"] = [module for part in run for module in part.meta.get("ends", [])]
     fired(merged, "merge_embeddings")
