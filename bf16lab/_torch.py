@@ -29,6 +29,12 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile(module)` returns. Any other module is its own."""
+    inner = module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None
+    return module if inner is None else uncompiled(inner)
+
+
 def plain_dispatch() -> AbstractContextManager[None]:
     """Inside, tensor subclasses act as plain tensors."""
     return torch._C.DisableTorchFunctionSubclass()

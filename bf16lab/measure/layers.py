@@ -15,7 +15,7 @@ from bf16lab.measure.lockstep import Reference, in_lockstep
 from bf16lab.measure.taps import run_node, tapped_graphs, tapped_modules
 from bf16lab.modes import exact
 from bf16lab.transforms.build import Source, regions_of
-from bf16lab.transforms.eager import Forward, cast_floats
+from bf16lab.transforms.casting import Forward, cast_floats
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.program import Program
 from bf16lab.transforms.twin import scratch
@@ -85,7 +85,7 @@ class _Walk:
 
     def _rerun(self, path: str, forward: Forward, call: Call) -> Any:
         if self.plan.low is not None and self.plan.full and path not in self.plan.kept:
-            call = cast_floats(call, (torch.float32,), self.plan.low)
+            call = cast_floats(call, torch.float32, self.plan.low)
         self.rerunning = True
         try:
             return forward(*call[0], **call[1])
@@ -99,7 +99,7 @@ class _Walk:
         if self.rerunning or exact_inputs is None:
             return program.module.forward(*inputs)
         wide: list[Tensor] = []
-        trees.signature((exact_inputs[0], dict(sorted(exact_inputs[1].items()))), wide)
+        trees.signature(exact_inputs, wide)
         if [tensor.shape for tensor in wide] != [tensor.shape for tensor in inputs]:
             return program.module.forward(*inputs)
         run, done = _GraphRun(program, inputs), len(self.rows)

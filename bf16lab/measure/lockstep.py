@@ -12,7 +12,7 @@ from torch import nn
 from bf16lab import trees
 from bf16lab.measure.taps import tapped_modules
 from bf16lab.modes import Autocast
-from bf16lab.transforms.eager import Forward
+from bf16lab.transforms.casting import Forward
 from bf16lab.trees import Call
 
 _END = ("end", "", None)

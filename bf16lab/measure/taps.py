@@ -14,8 +14,8 @@ from torch.fx import Node
 
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.build import regions_of
+from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.compiled import Compiled
-from bf16lab.transforms.eager import Forward
 from bf16lab.transforms.graph.nodes import last_uses, substituted
 from bf16lab.transforms.graph.program import Program
 from bf16lab.transforms.twin import python_modules

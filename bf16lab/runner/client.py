@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import pickle
 import sys
 import sysconfig
 import threading
@@ -15,8 +16,8 @@ import torch
 
 from bf16lab.messages import brief, require_count, unknown
 from bf16lab.runner import transport
-from bf16lab.runner.bench import Bench
 from bf16lab.runner.process import WorkerLostError, WorkerProcess
+from bf16lab.runner.search import SearchBench
 from bf16lab.turns import CancelledError, exclusive_turn
 from bf16lab.workloads import Workload
 
@@ -59,13 +60,32 @@ class Settings:
         return environment
 
 
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def _is_library(name: str) -> bool:
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name.partition(".")[0] in ("torch", "transformers", "bf16lab") or path.startswith(_LIBRARIES)
+
+
+def _pack(workload: Workload) -> transport.Parcel:
+    """The user's own classes go by value: importing them again would lose what was patched or set since."""
+    kinds = {type(module) for module in workload.model.modules()}
+    for kind in kinds:
+        if _is_library(kind.__module__) and not _is_library(
+            getattr(kind.forward, "__module__", None) or "torch"
+        ):
+            raise pickle.PicklingError(f"{kind.__name__}.forward has been patched")
+    names = {kind.__module__ for kind in kinds if not _is_library(kind.__module__)}
+    return transport.pack(workload, by_value=[sys.modules[name] for name in names if name in sys.modules])
+
+
 def _source_times() -> dict[str, float]:
     """When each of the user's own imported files was changed. The worker cannot reload them."""
-    libraries = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
     times = {}
     for module in list(sys.modules.values()):
         path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and not path.startswith(libraries):
+        if isinstance(path, str) and not path.startswith(_LIBRARIES):
             with suppress(OSError):
                 times[path] = Path(path).stat().st_mtime
     return times
@@ -101,7 +121,7 @@ class Session:
         self.workload, self.settings, self.cancel = workload, settings, cancel or threading.Event()
         self.threads = settings.threads or torch.get_num_threads()
         self.notes: list[str] = []
-        self.local: Bench | None = None
+        self.local: SearchBench | None = None
         self.parcel: transport.Parcel | None = None
 
     def __enter__(self) -> "Session":
@@ -123,7 +143,7 @@ class Session:
 
     def _choose_place(self) -> None:
         try:
-            self.parcel = transport.pack(self.workload)
+            self.parcel = _pack(self.workload)
         except Exception as error:
             self._stay_here(brief(error))
             return
@@ -141,7 +161,7 @@ class Session:
         self.notes.append(f"Measured in this process, since the model cannot be sent to a worker ({reason}).")
 
     def request(self, method: str, *args: Any) -> Any:
-        """Call a method of `Bench`. Raises TrialError or CancelledError."""
+        """Call a method of `SearchBench`. Raises TrialError or CancelledError."""
         self._check()
         if self.parcel is not None:
             if _Shared.worker is None or not _Shared.worker.alive:
@@ -155,7 +175,7 @@ class Session:
             return self._remote(method, args)
         with self._here():
             if self.local is None:
-                self.local = Bench(self.workload, self.settings.device, owned=False)
+                self.local = SearchBench(self.workload, self.settings.device, owned=False)
                 self.local.check = self._check
             return getattr(self.local, method)(*args)
 

@@ -4,7 +4,10 @@ import copyreg
 import io
 import pickle
 import struct
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from types import ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -62,9 +65,15 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def pack(value: Any) -> Parcel:
+def pack(value: Any, by_value: Sequence[ModuleType] = ()) -> Parcel:
+    """The classes and functions of the modules in `by_value` are sent whole, and not by name."""
     head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
+    with ExitStack() as undo:
+        for module in by_value:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
     return Parcel(head.getvalue(), [buffer.raw() for buffer in buffers])
 
 

@@ -12,8 +12,8 @@ import torch
 
 from bf16lab.messages import brief
 from bf16lab.runner import transport
-from bf16lab.runner.bench import Bench
 from bf16lab.runner.process import CANCEL
+from bf16lab.runner.search import SearchBench
 from bf16lab.turns import CancelledError, exclusive_turn
 
 
@@ -54,7 +54,7 @@ def main(reply_descriptor: int) -> None:
             torch.set_num_threads(threads)
             with exclusive_turn(check):
                 if method == "load":
-                    bench = Bench(*args, owned=True)
+                    bench = SearchBench(*args, owned=True)
                     bench.check = check
                 result = None if method == "load" else getattr(bench, method)(*args)
             reply = transport.pack(("ok", result))

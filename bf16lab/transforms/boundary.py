@@ -11,14 +11,8 @@ from torch import Tensor, nn
 
 from bf16lab import trees
 from bf16lab.modes import Autocast, Float32Math
-from bf16lab.transforms.eager import (
-    ContiguousViews,
-    Forward,
-    Plan,
-    cast_floats,
-    is_view_error,
-    with_full_inputs,
-)
+from bf16lab.transforms.casting import Forward, with_cast_inputs
+from bf16lab.transforms.eager import ContiguousViews, Plan, is_view_error, with_full_inputs
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import own_attributes
 
@@ -58,14 +52,15 @@ class Boundary:
     def call(self, forward: Forward, forms: dict[str, OutputForm], args: Any, kwargs: dict[str, Any]) -> Any:
         device = self.plan.device.type
         given = list(trees.parts([*args, *kwargs.values()]))
+        forward = with_full_inputs(forward, self.plan)
         if self.native != torch.float32:
-            args, kwargs = cast_floats((args, kwargs), (self.native,), torch.float32)
+            forward = with_cast_inputs(forward, self.native, torch.float32)
         thread = threading.get_ident()
         self.inside.add(thread)
         try:
             with torch.no_grad(), Float32Math(device, self.plan.recipe.precision == "tf32"):
                 with Autocast(device, self.plan.autocast):
-                    output = self._run(with_full_inputs(forward, self.plan), args, kwargs)
+                    output = self._run(forward, args, kwargs)
                 output = self._restore(output, forms, set(map(id, given)))
         finally:
             self.inside.discard(thread)

@@ -1,6 +1,5 @@
 """Apply a recipe to a copy of a model: precision and layout, then fusion, then the boundary."""
 
-import copy
 import traceback
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -14,10 +13,11 @@ from bf16lab.messages import listing, place
 from bf16lab.modes import LOW_DTYPES, exact
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, Entry, OutputForm, output_forms
+from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.compiled import Compiled
-from bf16lab.transforms.eager import Plan, cast_floats, convert, keeps_everything, resolve_kept
+from bf16lab.transforms.eager import Plan, convert, keeps_everything, resolve_kept
 from bf16lab.transforms.graph.region import Regions
-from bf16lab.transforms.observe import Observation, observe
+from bf16lab.transforms.observe import Observation, observe, state_restored
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import (
     ScriptedModel,
@@ -25,10 +25,8 @@ from bf16lab.transforms.twin import (
     has_scripted,
     install,
     native_dtype,
-    own_tensors,
     python_modules,
     scratch,
-    state_of,
     twin,
 )
 from bf16lab.trees import Call
@@ -56,7 +54,7 @@ class Source:
 
     def widened(self) -> "Source":
         """As if the model had arrived in FP32, so that its inputs and outputs are FP32 too."""
-        call = cast_floats(self.call, (self.native,), torch.float32)
+        call = cast_floats(self.call, self.native, torch.float32)
         return replace(self, call=call, native=torch.float32, forms=output_forms(self.seen.output))
 
 
@@ -71,9 +69,8 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
     native = native_dtype(model)
 
     def snapshot(tensor: Tensor) -> Tensor:
-        return (
-            fp32_value(tensor) if share and isinstance(tensor, nn.Parameter) else fp32_value(tensor).clone()
-        )
+        shared = share and isinstance(tensor, nn.Parameter)
+        return fp32_value(tensor) if shared else fp32_value(tensor).clone()
 
     notes = []
     with exact(device):
@@ -86,7 +83,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
         forms = output_forms(seen.output)
         if native != torch.float32:
             copied = twin(copied, lambda tensor: tensor.float() if tensor.dtype == native else tensor)
-            seen = observe(copied, cast_floats(call, (native,), torch.float32), device)
+            seen = observe(copied, cast_floats(call, native, torch.float32), device)
             rounded = "its weights were rounded before" if native.itemsize < 4 else "precision is lost there"
             notes.append(f"The model arrived in {native}. It was converted to FP32 first; {rounded}.")
     if has_scripted(model):
@@ -108,14 +105,18 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
     notes = list(source.notes)
     if plan.low is not None and keeps_everything(source.model, plan.kept):
         notes.append("keep_fp32 covers every layer with weights, so the model runs in FP32.")
+    split = {}
+    if recipe.fusion == "compile" and source.seen.stateful:
+        split[""] = f"{listing(map(place, source.seen.stateful))} keeps state from call to call"
+        notes.append(f"The model is not compiled, as {split['']}.")
     while True:
         with exact(source.device):
-            fast, regions = _assemble(source.model, plan, source.native, source.forms, notes, {})
+            fast, regions = _assemble(source.model, plan, source.native, source.forms, notes, dict(split))
             if not primed:
                 return fast
             try:
                 with regions.first_call(source.seen, source.call):
-                    _prime(fast, source)
+                    run_example(fast, source)
             except Exception as error:
                 path = _failing_module(fast, error)
                 if plan.low is None or path in plan.kept or not _lacks_kernel(error):
@@ -169,9 +170,9 @@ def _assemble(
     install(fast, "__reduce_ex__", lambda _: (_restore, rebuild(scratch(fast))))
     install(fast, "__deepcopy__", lambda _: _restore(*rebuild(twin(fast, lambda t: fp32_value(t).clone()))))
     entry: Any = fast.forward
-    if plan.recipe.fusion == "compile":
+    if plan.recipe.fusion == "compile" and not split:
         entry.inner = Compiled(fast, plan, report)
-    elif plan.recipe.fusion != "none":
+    elif plan.captured:
         regions.attach("", fast)
     return fast, regions
 
@@ -198,29 +199,15 @@ def _refuse(message: str) -> NoReturn:
     raise RuntimeError(message)
 
 
-def _prime(fast: nn.Module, source: Source) -> None:
-    """Run the example, so that the model is ready, and undo what the run did to modules with state."""
+def run_example(model: nn.Module, source: Source) -> Any:
+    """The output for the example. The call leaves no trace in the model's state or its counts."""
     args, kwargs = trees.clone(source.call)
-    stateful = [fast.get_submodule(path) for path in source.seen.stateful]
-    saved = [
-        (trees.clone(_copyable_state(m)), trees.clone(dict(m.named_buffers(recurse=False)))) for m in stateful
-    ]
-    fast(*args, **kwargs)
-    for module, (state, buffers) in zip(stateful, saved, strict=True):
-        vars(module).update(state)
-        for name, buffer in buffers.items():
-            own_tensors(module)[name].data = buffer
-    report = report_of(fast)
-    report.graph_calls = 0
-    report.fallbacks.clear()
-
-
-def _copyable_state(module: nn.Module) -> dict[str, Any]:
-    state = {}
-    for name, value in state_of(module).items():
-        if isinstance(value, (Tensor, int, float, list, dict, type(None))):
-            state[name] = copy.copy(value)
-    return state
+    with exact(source.device), state_restored(model, source.seen.stateful):
+        output = model(*args, **kwargs)
+    if _REGIONS in vars(model):
+        report_of(model).graph_calls = 0
+        report_of(model).fallbacks.clear()
+    return output
 
 
 def _lacks_kernel(error: Exception) -> bool:

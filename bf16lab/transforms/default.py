@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from bf16lab import hardware, metrics, trees
 from bf16lab.messages import listing
-from bf16lab.modes import exact
 from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
 from bf16lab.transforms.blame import Judge, repair
-from bf16lab.transforms.build import Source, apply_recipe, prepare, report_of
+from bf16lab.transforms.build import Source, apply_recipe, prepare, report_of, run_example
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +48,10 @@ def _checked(source: Source) -> nn.Module:
             built[:] = [apply_recipe(source, recipe)]
             return built[0]
 
-        return _judge(source).safely(build)
+        # Calls that no graph serves run eagerly, where constants are not folded in FP32, so both are checked.
+        judge = _judge(source)
+        eager = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none")))
+        return max(eager, judge.safely(build)) if eager <= DEFAULT_BUDGET else eager
 
     if (error := error_of(BEST_BF16)) <= DEFAULT_BUDGET:
         return built[0]
@@ -68,17 +70,12 @@ def _judge(source: Source) -> Judge:
     """By relative error on the example, which is infinite where there is a new NaN or inf."""
 
     def score(model: nn.Module) -> float:
-        args, kwargs = trees.clone(source.call)
-        with exact(source.device):
-            return metrics.worst_error(source.seen.output, model(*args, **kwargs), source.call[1])
+        return metrics.worst_error(source.seen.output, run_example(model, source), source.call[1])
 
     deadline = time.monotonic() + SEARCH_SECONDS
     return Judge(score, power=2, out_of_time=lambda: time.monotonic() > deadline)
 
 
 def _noted(fast: nn.Module, note: str) -> nn.Module:
-    report = report_of(fast)
-    report.note(note)
-    report.graph_calls = 0
-    report.fallbacks.clear()
+    report_of(fast).note(note)
     return fast

@@ -1,6 +1,6 @@
 """Precision and layout for a module tree that runs op by op."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -14,10 +14,11 @@ from bf16lab import _torch, trees
 from bf16lab.messages import unknown
 from bf16lab.modes import LOW_DTYPES, Autocast
 from bf16lab.recipe import Recipe
+from bf16lab.transforms.casting import Forward, with_cast_inputs
 from bf16lab.transforms.operands import Operand, channels_last_format
+from bf16lab.transforms.padding import blank_padding
 from bf16lab.transforms.twin import ORIGINAL, install, like, own_tensors, python_modules, twin
 
-Forward = Callable[..., Any]
 _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -40,6 +41,11 @@ class Plan:
         return self.low is not None and self.recipe.casting == "full"
 
     @cached_property
+    def captured(self) -> bool:
+        """Whether calls run as graphs. Those accept mixed dtypes, so their eager fallback must too."""
+        return self.recipe.fusion in ("fold", "graph")
+
+    @cached_property
     def channels_last(self) -> bool:
         return self.recipe.layout == "channels_last"
 
@@ -58,6 +64,10 @@ def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
         if not paths:
             raise unknown("module in keep_fp32", pattern, [path for path in modules if path])
         kept.update(inner for path in paths for inner in modules[path].modules())
+    for module in modules.values():
+        # Attention reads the weights of its `out_proj` and never calls it.
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj in kept:
+            kept.add(module)
     return frozenset(path for path, module in modules.items() if module in kept)
 
 
@@ -71,22 +81,13 @@ def keeps_everything(model: nn.Module, kept: frozenset[str]) -> bool:
     return "" in kept or (bool(weighted) and kept.issuperset(weighted))
 
 
-def cast_floats(value: Any, sources: tuple[torch.dtype, ...], target: torch.dtype) -> Any:
-    """Cast inside containers. Other objects, such as a cache that the model updates, keep their identity."""
-
-    def cast(tensor: Tensor) -> Tensor:
-        return tensor.to(target) if tensor.dtype in sources else tensor
-
-    if torch.compiler.is_dynamo_compiling():
-        return _torch.traceable_map(cast, value)
-    return trees.map_tensors(cast, value, enter=trees.is_container)
-
-
 def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Module:
     """A twin of the FP32 `source` that computes as planned when run under `plan.autocast`."""
     precast = plan.low is not None and plan.recipe.casting == "precast"
     wrapped = _operand_ids(source, plan, precast) if operands and not plan.full else set()
     model = twin(source, Tensor.detach)
+    if plan.low is not None or not operands:
+        blank_padding(model)
     made: dict[int, Tensor] = {}
     for (path, module), before in zip(
         python_modules(model).items(), python_modules(source).values(), strict=True
@@ -105,9 +106,10 @@ def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Modul
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(memory_format=channels_last_format(weight))
         if plan.low is not None and path in plan.kept:
-            install(module, "forward", _in_fp32(module.forward, plan.low, plan.device.type))
-        elif plan.low is not None and lower and own_tensors(module) and plan.autocast:
-            install(module, "forward", _with_low_inputs(module.forward, plan.low))
+            kept = _without_autocast(module.forward, plan.device.type)
+            install(module, "forward", with_cast_inputs(kept, plan.low, torch.float32))
+        elif plan.low is not None and lower and own_tensors(module) and (plan.autocast or plan.captured):
+            install(module, "forward", with_cast_inputs(module.forward, torch.float32, plan.low))
     return model
 
 
@@ -127,41 +129,31 @@ def _operand_ids(model: nn.Module, plan: Plan, precast: bool) -> set[int]:
 def _lowered(tensor: Tensor, plan: Plan) -> Tensor:
     low = like(tensor, tensor.detach().to(plan.low))
     # Graph passes fold in FP32, so they need the value from before rounding.
-    original = tensor.detach() if plan.recipe.fusion in ("fold", "graph") else None
+    original = tensor.detach() if plan.captured else None
     setattr(low, ORIGINAL, (_torch.version(low), original))
     return low
 
 
-def _in_fp32(forward: Forward, low: torch.dtype, device_type: str) -> Forward:
+def _without_autocast(forward: Forward, device_type: str) -> Forward:
     def kept(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast_floats((args, kwargs), (low,), torch.float32)
         with torch.autocast(device_type, enabled=False):
             return forward(*args, **kwargs)
 
     return kept
 
 
-def _with_low_inputs(forward: Forward, low: torch.dtype) -> Forward:
-    def lowered(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast_floats((args, kwargs), (torch.float32,), low)
-        return forward(*args, **kwargs)
-
-    return lowered
-
-
 def with_full_inputs(forward: Forward, plan: Plan) -> Forward:
     """`forward` with its inputs converted as a fully cast model needs them."""
-    low = plan.low
-    if low is None or plan.autocast is not None:
+    if plan.low is None or plan.autocast is not None:
         return forward
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = call = cast_floats((args, kwargs), (torch.float32,), low)
-        mixed = any(tensor.dtype == torch.float32 for tensor in trees.named_tensors(call).values())
-        with Autocast(plan.device.type, low if mixed else None):
+        tensors = trees.named_tensors((args, kwargs)).values()
+        mixed = plan.captured or any(tensor.dtype == torch.float32 for tensor in tensors)
+        with Autocast(plan.device.type, plan.low if mixed else None):
             return forward(*args, **kwargs)
 
-    return lowered
+    return with_cast_inputs(lowered, torch.float32, plan.low)
 
 
 def is_view_error(error: BaseException) -> bool:

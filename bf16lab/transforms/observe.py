@@ -1,6 +1,10 @@
 """Run a module once in FP32, to learn what it returns and what it changes."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,12 +18,11 @@ from bf16lab.trees import Call
 
 @dataclass(frozen=True)
 class Observation:
-    #: The twin that ran, with whatever it caches on its first call in place.
+    #: The twin that ran.
     module: nn.Module
     output: Any
     writes_inputs: bool
-    #: Paths of the modules that the first call changed, and of those that every call changes.
-    touched: list[str]
+    #: Paths of the modules that the call changed. Even a cache filled once may depend on the inputs.
     stateful: list[str]
 
 
@@ -39,17 +42,13 @@ def observe(model: nn.Module, call: Call, device: torch.device, *, root_hooks: b
     for table in [] if root_hooks else _torch.forward_hooks(module):
         for key in [key for key, hook in table.items() if not is_library_hook(hook)]:
             del table[key]
-    output, writes_inputs, touched = _run(module, call, device)
-    stateful: list[str] = []
-    if touched:
-        output, writes_inputs, stateful = _run(module, call, device)
-    return Observation(module, output, writes_inputs, touched, stateful)
+    return Observation(module, *_run(module, call, device))
 
 
 def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool, list[str]]:
     def states() -> dict[str, Any]:
         modules = python_modules(module).items()
-        return {path: [own_tensors(m), {} if recomputes_weights(m) else state_of(m)] for path, m in modules}
+        return {path: [own_tensors(m), _lasting_state(m)] for path, m in modules}
 
     with exact(device):
         args, kwargs = inputs = trees.clone(call)
@@ -59,6 +58,38 @@ def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool
         output = module(*args, **kwargs)
     changed = [path for path, state in states().items() if _fingerprint(state) != before.get(path)]
     return output, _fingerprint(inputs) != inputs_before, changed
+
+
+def _lasting_state(module: nn.Module) -> dict[str, Any]:
+    """Without private flags, such as the one with which transformers marks its hooks as installed."""
+    state = {} if recomputes_weights(module) else state_of(module)
+    return {name: value for name, value in state.items() if not (name[0] == "_" and isinstance(value, bool))}
+
+
+@contextmanager
+def state_restored(model: nn.Module, paths: list[str]) -> Iterator[None]:
+    """Undo what the block does to the attributes and buffers of these modules."""
+    saved: list[tuple[Any, Any]] = []
+    for module in map(model.get_submodule, paths):
+        saved.append((vars(module), dict(vars(module))))
+        for part in trees.parts([_torch.registries(module)[1], *state_of(module).values()]):
+            if isinstance(part, Tensor):
+                saved.append((part, part.clone()))
+            elif isinstance(part, (list, dict)):
+                saved.append((part, copy.copy(part)))
+            elif hasattr(part, "__dict__") and not callable(part) and not isinstance(part, ModuleType):
+                saved.append((vars(part), dict(vars(part))))
+    try:
+        yield
+    finally:
+        for live, before in saved:
+            if isinstance(live, Tensor):
+                live.data = before
+            elif isinstance(live, list):
+                live[:] = before
+            else:
+                live.clear()
+                live.update(before)
 
 
 def _fingerprint(value: Any) -> list[object]:

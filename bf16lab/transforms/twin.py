@@ -3,6 +3,8 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -64,10 +66,13 @@ def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
     """A copy of `model` in which each tensor is `convert(tensor)`. Tied tensors stay tied.
 
     It works where `copy.deepcopy` does not: tensors with a gradient history are detached, and an
-    attribute that cannot be copied, such as a lock, is shared.
+    attribute that cannot be copied, such as a lock, is shared. torch.compile's wrappers are left out.
     """
     memo: dict[int, Any] = {}
-    modules = list(python_modules(model).values())
+    wrappers = {
+        module: inner for module in model.modules() if (inner := _torch.uncompiled(module)) is not module
+    }
+    modules = [module for module in python_modules(model).values() if module not in wrappers]
     for module in modules:
         memo[id(module)] = object.__new__(type(module))
         for part in parts([own_tensors(module), state_of(module)]):
@@ -77,6 +82,11 @@ def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
         for hook in (hook for table in _torch.forward_hooks(module) for hook in table.values()):
             if not is_library_hook(hook) and not isinstance(getattr(hook, "__self__", None), nn.Module):
                 memo[id(hook)] = hook
+    memo.update({id(wrapper): memo[id(inner)] for wrapper, inner in wrappers.items()})
+    for module in modules:
+        for function in state_of(module).values():
+            if isinstance(function, FunctionType):
+                memo[id(function)] = _rebound(function, memo)
     for module in modules:
         copied = vars(memo[id(module)])
         for name, value in own_attributes(module).items():
@@ -90,6 +100,21 @@ def twin(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
                 except Exception:
                     copied[name] = value
     return memo[id(model)]  # type: ignore[no-any-return]
+
+
+def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
+    """A function such as `lambda x: self.conv(x)`, closed over the twin's modules and not the original's."""
+    cells = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # The cell is empty.
+            cell = CellType(memo[id(cell.cell_contents)]) if id(cell.cell_contents) in memo else cell
+        cells.append(cell)
+    if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+        return function
+    rebound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    vars(rebound).update(vars(function))
+    return rebound
 
 
 def is_library_hook(hook: Callable[..., Any]) -> bool:

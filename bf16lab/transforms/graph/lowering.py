@@ -203,10 +203,10 @@ def _joined(tables: list[Constant], dtype: torch.dtype) -> Constant:
 
     def join() -> Tensor:
         parts = [table.compute() for table in tables]
-        whole = parts[0].new_empty((sum(map(len, parts)), parts[0].shape[1]), dtype=dtype)
+        whole: Tensor = parts[0].new_empty((sum(map(len, parts)), parts[0].shape[1]), dtype=dtype)
         for piece, part in zip(whole.split([len(part) for part in parts]), parts, strict=True):
             piece.copy_(part)
-        return whole  # type: ignore[no-any-return]
+        return whole
 
     return Constant(("joined", dtype, *(table.key for table in tables)), join, dtype, stored=True)
 

@@ -14,10 +14,12 @@ from bf16lab import trees
 from bf16lab.messages import brief, listing, place
 from bf16lab.modes import Autocast
 from bf16lab.transforms.boundary import Entry
-from bf16lab.transforms.eager import Forward, Plan, cast_floats
+from bf16lab.transforms.casting import Forward, cast_floats
+from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph.capture import CaptureError, with_tensors
 from bf16lab.transforms.graph.program import Program, build
 from bf16lab.transforms.observe import Observation, has_user_hooks, observe
+from bf16lab.transforms.padding import blank_padding
 from bf16lab.transforms.report import Left, Optimization
 from bf16lab.transforms.twin import has_scripted, python_modules
 from bf16lab.transforms.watch import Watch
@@ -25,6 +27,8 @@ from bf16lab.trees import Call
 
 #: How many times one module may be exported. A model whose calls keep changing runs the rest eagerly.
 MAX_EXPORTS = 8
+#: A module that keeps being changed gets a new graph only after this many calls without a change.
+_STEADY_CALLS = 20
 
 
 class Regions:
@@ -85,10 +89,11 @@ class Region:
         self.lock = threading.RLock()
         self.watch: Watch | None = None
         self.store: dict[Hashable, Any] = {}
+        self.steady_calls = self.quick_changes = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs: list[Tensor] = []
-        found = self.owner.split.get(self.path) or self._find((args, dict(sorted(kwargs.items()))), inputs)
+        found = self.owner.split.get(self.path) or self._find((args, kwargs), inputs)
         if isinstance(found, Program):
             try:
                 output = self._run(found, inputs)
@@ -106,7 +111,7 @@ class Region:
         with Autocast(plan.device.type, None):
             results = interpreter(program, inputs) if interpreter else program.module.forward(*inputs)
         if self.path and plan.low is not None and plan.full and not plan.kept:
-            results = cast_floats(results, (torch.float32,), plan.low)  # The eager code around expects it.
+            results = cast_floats(results, torch.float32, plan.low)  # The eager code around expects it.
         return program.assemble(results)
 
     def _find(self, call: Call, inputs: list[Tensor]) -> Program | str:
@@ -124,6 +129,11 @@ class Region:
                 self.watch, self.store, self.exports = Watch(self.module), {}, 0
                 self.families: dict[Hashable, _Family] = {}
                 self.answers: dict[Hashable, Program] = {}
+                self.quick_changes = self.quick_changes + 1 if self.steady_calls < _STEADY_CALLS else 0
+                self.steady_calls = 0
+            self.steady_calls += 1
+            if self.quick_changes > MAX_EXPORTS and self.steady_calls < _STEADY_CALLS:
+                return "it keeps being changed"
             if (answer := self.answers.get(key)) is not None:
                 return answer
             found = self._search(kind, call, inputs)
@@ -169,6 +179,7 @@ class Region:
         if seen.stateful:
             names = [place(f"{self.path}.{path}".strip(".")) for path in seen.stateful]
             raise CaptureError(f"{listing(names)} keeps state from call to call")
+        blank_padding(seen.module)
         # The first graph is for the example's sizes alone, which is quickest to make and to run.
         dynamic = [
             [

@@ -32,6 +32,16 @@ def fold_constants(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and is_constant(node) and not all(map(is_constant, node.users)):
             fired(node, "fold_constants")
+    # With free sizes such work cannot be folded. It stays in FP32 all the same, so that every size agrees.
+    from_values: set[Node] = set()
+    for node in graph.nodes:
+        reads_values = "input" in node.meta or any(source in from_values for source in node.all_input_nodes)
+        if (reads_values and not calls(node, aten.sym_size)) or (
+            _torch.is_operator(node.target) and not _is_pure(node)
+        ):
+            from_values.add(node)
+        elif not is_constant(node):
+            node.meta["kept"] = True
 
 
 def _is_pure(node: Node) -> bool:

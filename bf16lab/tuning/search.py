@@ -5,20 +5,19 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from html import escape
 from typing import Any
 
 import pandas as pd
 import torch
 
 from bf16lab.comparison import advance, start_study
-from bf16lab.messages import as_columns, as_html_table, figure, listing, unknown
+from bf16lab.messages import listing, unknown
 from bf16lab.metrics import METRICS, Metric
 from bf16lab.progress import Progress, reporting
 from bf16lab.recipe import BEST_BF16, BEST_FP32, CHOICES, Recipe
 from bf16lab.runner import Session, Settings, TrialError
 from bf16lab.study import Study, Trial
+from bf16lab.tuning.result import Tuning, meets
 from bf16lab.turns import CancelledError
 from bf16lab.workloads import Workload
 
@@ -27,88 +26,6 @@ _OBSTACLES = {
     "own code": "the error arises in the model's own forward, not in a module that could be kept",
     "time": "the time ran out before the search ended",
 }
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Tuning:
-    """The result of `tune`."""
-
-    recipe: Recipe
-    metric: str
-    budget: float
-    #: Everything that was timed.
-    study: Study
-    #: Each recipe's metric on the batches of the search, and on those it did not see.
-    scores: dict[Recipe, tuple[float, float]]
-    #: What the search found out about single modules, worst first.
-    blame: pd.DataFrame
-    notes: list[str]
-
-    @property
-    def error(self) -> float:
-        return self.scores[self.recipe][0]
-
-    @property
-    def held_out_error(self) -> float:
-        """NaN if the workload has only one batch."""
-        return self.scores[self.recipe][1]
-
-    @property
-    def speedup(self) -> float:
-        return float(self.tried.loc[self.tried["chosen"], "speedup"].iloc[0])
-
-    @cached_property
-    def tried(self) -> pd.DataFrame:
-        """A row for each recipe. Here `error` is the metric that was asked for."""
-        recipes = list(self.study.recipes.values())
-        errors, unseen = zip(
-            *(self.scores.get(recipe, (math.nan, math.nan)) for recipe in recipes), strict=True
-        )
-        return self.study.summary[
-            ["recipe", "status", "median_ms", "speedup", "speedup_low", "speedup_high"]
-        ].assign(
-            error=errors,
-            held_out_error=unseen,
-            meets_budget=[_meets(pair, self.budget) for pair in zip(errors, unseen, strict=True)],
-            chosen=[recipe == self.recipe for recipe in recipes],
-            notes=self.study.summary["notes"],
-            caveat=self.study.workload.caveat,
-        )
-
-    @property
-    def code(self) -> str:
-        return self.recipe.code
-
-    def plot(self) -> Any:
-        """Speed against error for all that was tried."""
-        from bf16lab import plots
-
-        return plots.tradeoff(self.tried, self.budget, self.metric)
-
-    def _parts(self) -> tuple[str, list[list[str]]]:
-        caveat = f", on {self.study.workload.caveat}" if self.study.workload.caveat else ""
-        budget = f"budget {self.budget:g}{caveat}"
-        title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} ({budget})"
-        rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
-        for row in list[Any](self.tried.itertuples()):
-            verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
-            numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
-            rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
-        return title, rows
-
-    def __repr__(self) -> str:
-        title, rows = self._parts()
-        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in self.notes), "", self.code])
-
-    def _repr_html_(self) -> str:
-        title, rows = self._parts()
-        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
-        body = f"<b>{escape(title)}</b>{as_html_table(rows)}<ul>{notes}</ul><pre>{escape(self.code)}</pre>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
-
-
-def _meets(scores: tuple[float, float], budget: float) -> bool:
-    return scores[0] <= budget and not scores[1] > budget
 
 
 class _Deadline(threading.Event):
@@ -159,12 +76,10 @@ class _Tuner:
                 if recipe == Recipe():
                     raise
                 self.trials[recipe] = replace(trial, status="failed", notes=[str(error)])
-        return recipe in self.scores and _meets(self.scores[recipe], self.budget)
+        return recipe in self.scores and meets(self.scores[recipe], self.budget)
 
     def best(self, precisions: list[str]) -> Recipe | None:
-        fit = [
-            r for r, pair in self.scores.items() if r.precision in precisions and _meets(pair, self.budget)
-        ]
+        fit = [r for r, pair in self.scores.items() if r.precision in precisions and meets(pair, self.budget)]
         return max(fit, key=self.speedup, default=None)
 
     def mend(self, recipe: Recipe) -> None:
@@ -291,11 +206,9 @@ def blame(
     if recipe.precision not in ("bf16", "fp16"):
         raise ValueError(f"blame needs a recipe in bf16 or fp16, not {recipe!r}.")
     with Session(workload, Settings(device, threads)) as session:
+        caveat = start_study(session, Recipe()).workload.caveat
         rows = session.request("blame", recipe, metric, most, time_limit)
-    caveat = " and ".join(what for what in ("weights", "inputs") if getattr(workload, f"random_{what}"))
-    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(
-        caveat=caveat and f"random {caveat}"
-    )
+    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(caveat=caveat)
 
 
 def _ranked(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -1,0 +1,95 @@
+"""What `tune` returns."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from html import escape
+from typing import Any
+
+import pandas as pd
+
+from bf16lab.messages import as_columns, as_html_table, figure
+from bf16lab.recipe import Recipe
+from bf16lab.study import Study
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Tuning:
+    """The result of `tune`."""
+
+    recipe: Recipe
+    metric: str
+    budget: float
+    #: Everything that was timed.
+    study: Study
+    #: Each recipe's metric on the batches of the search, and on those it did not see.
+    scores: dict[Recipe, tuple[float, float]]
+    #: What the search found out about single modules, worst first.
+    blame: pd.DataFrame
+    notes: list[str]
+
+    @property
+    def error(self) -> float:
+        return self.scores[self.recipe][0]
+
+    @property
+    def held_out_error(self) -> float:
+        """NaN if the workload has only one batch."""
+        return self.scores[self.recipe][1]
+
+    @property
+    def speedup(self) -> float:
+        return float(self.tried.loc[self.tried["chosen"], "speedup"].iloc[0])
+
+    @cached_property
+    def tried(self) -> pd.DataFrame:
+        """A row for each recipe. Here `error` is the metric that was asked for."""
+        recipes = list(self.study.recipes.values())
+        errors, unseen = zip(
+            *(self.scores.get(recipe, (math.nan, math.nan)) for recipe in recipes), strict=True
+        )
+        return self.study.summary[
+            ["recipe", "status", "median_ms", "speedup", "speedup_low", "speedup_high"]
+        ].assign(
+            error=errors,
+            held_out_error=unseen,
+            meets_budget=[meets(pair, self.budget) for pair in zip(errors, unseen, strict=True)],
+            chosen=[recipe == self.recipe for recipe in recipes],
+            notes=self.study.summary["notes"],
+            caveat=self.study.workload.caveat,
+        )
+
+    @property
+    def code(self) -> str:
+        return self.recipe.code
+
+    def plot(self) -> Any:
+        """Speed against error for all that was tried."""
+        from bf16lab import plots  # Here, so that tuning does not load plotly.
+
+        return plots.tradeoff(self.tried, self.budget, self.metric)
+
+    def _parts(self) -> tuple[str, list[list[str]]]:
+        caveat = f", on {self.study.workload.caveat}" if self.study.workload.caveat else ""
+        budget = f"budget {self.budget:g}{caveat}"
+        title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} ({budget})"
+        rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
+        for row in list[Any](self.tried.itertuples()):
+            verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
+            numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
+            rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
+        return title, rows
+
+    def __repr__(self) -> str:
+        title, rows = self._parts()
+        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in self.notes), "", self.code])
+
+    def _repr_html_(self) -> str:
+        title, rows = self._parts()
+        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
+        body = f"<b>{escape(title)}</b>{as_html_table(rows)}<ul>{notes}</ul><pre>{escape(self.code)}</pre>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
+def meets(scores: tuple[float, float], budget: float) -> bool:
+    return scores[0] <= budget and not scores[1] > budget
