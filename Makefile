@@ -23,6 +23,4 @@ test: install
 
 # Run the tutorials and save their outputs.
 notebooks: install
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter nbconvert --execute --inplace \
-		--ExecutePreprocessor.store_widget_state=False --ExecutePreprocessor.record_timing=False \
-		$(filter-out notebooks/00-%,$(wildcard notebooks/*.ipynb))
+	PATH="$(CURDIR)/$(BIN):$$PATH" python notebooks/refresh.py

@@ -3,17 +3,21 @@
 python benchmarks/profiles.py
 """
 
-import time
+import timeit
+from functools import partial
 
 import torch
 from torch import nn
 
 import bf16lab
-from bf16lab import Recipe, Workload
+from bf16lab import Recipe
+from bf16lab.measure.layers import layer_errors
+from bf16lab.measure.profile import profile
+from bf16lab.transforms.build import apply_recipe, prepare
 
 # Where BF16 is emulated, oneDNN may not run it at all, and FP32 shows the same reorders.
 precision = "bf16" if bf16lab.probe_hardware().support("bf16") == "native" else "fp32"
-eager = Recipe(precision=precision, casting="autocast")
+eager = Recipe(precision="bf16", casting="autocast") if precision == "bf16" else Recipe()
 fused = Recipe(precision=precision, layout="channels_last", fusion="graph")
 
 print("| workload | recipe | op time in a submodule | op time / call | weight reorders | other reorders |")
@@ -27,20 +31,19 @@ for name in ("resnext101", "bert-large", "dlrm"):
         reorders = " | ".join(str(counts.get(tensor, 0)) for tensor in ("weight", "activation"))
         print(f"| {name} | {label} | {inside / total:.1%} | {total / ms:.2f} | {reorders} |", flush=True)
 
-print("\n| modules | recipe | profile | per-layer error |")
+
+
+def seconds(work, *args):
+    return min(timeit.repeat(partial(work, *args), number=1, repeat=3))
+
+
+print("\n| modules | recipe | profile of one call | per-layer error |")
 print("|---" * 4 + "|")
-for blocks in (100, 1000):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(blocks))).eval()
-    for recipe in (Recipe(precision="bf16"), fused):
-        started = {}
-        bf16lab.compare(
-            Workload(model, torch.randn(8, 64)),
-            [recipe],
-            time_limit=0.5,
-            progress=lambda _, text, log=started: log.update({text: time.perf_counter()}),
-        )
-        profiling, checking = (
-            started[f"{verb} {recipe.label}"] for verb in ("profiling", "checking the layers of")
-        )
-        seconds = f"{checking - profiling:.2f} s | {time.perf_counter() - checking:.2f} s"
-        print(f"| {3 * blocks} | {recipe.label} | {seconds} |", flush=True)
+for recipe in (Recipe(precision="bf16"), fused):
+    for blocks in (100, 1000):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(blocks)))
+        x = torch.randn(8, 64)
+        source = prepare(model, ((x,), {}))
+        fast = apply_recipe(source, recipe)
+        times = f"{seconds(profile, fast, partial(fast, x), 1):.2f} s | {seconds(layer_errors, fast, source):.2f} s"
+        print(f"| {3 * blocks} | {recipe.label} | {times} |", flush=True)

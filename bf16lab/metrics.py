@@ -99,7 +99,7 @@ def is_scores(name: str, tensor: Tensor) -> bool:
 
 
 def _log_probabilities(scores: Tensor, probabilities: bool) -> Tensor:
-    scores = scores.double()
+    scores = scores.detach().double()
     return (scores.clamp(min=1e-300).log() if probabilities else scores).log_softmax(-1)
 
 

@@ -116,7 +116,7 @@ def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
         "textfont": {"color": "white"},
         "hovertext": style.texts(".".join(path) for path in own),
         "hovertemplate": "%{hovertext}<br>%{percentRoot:.1%} of a call<extra></extra>",
-        "texttemplate": "%{label} %{percentRoot:.0%}",
+        "texttemplate": "%{label}<br>%{percentRoot:.0%}",
         "tiling": {"orientation": "v"},
         "maxdepth": 6,
         "sort": False,

@@ -22,10 +22,23 @@ def _mlp(*sizes: int) -> list[nn.Module]:
     return layers
 
 
-class DLRM(nn.Module):
-    """Takes 13 numbers and 26 ids for each sample, and returns the logit of a click."""
+class Interaction(nn.Module):
+    """The dense features, then the dot product of each pair of feature vectors."""
 
     pairs: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("pairs", torch.tril_indices(TABLES + 1, TABLES + 1, -1), persistent=False)
+
+    def forward(self, dense: Tensor, embeddings: list[Tensor]) -> Tensor:
+        features = torch.stack([dense, *embeddings], dim=1)
+        products = torch.bmm(features, features.transpose(1, 2))
+        return torch.cat([dense, products[:, self.pairs[0], self.pairs[1]]], dim=1)
+
+
+class DLRM(nn.Module):
+    """Takes 13 numbers and 26 ids for each sample, and returns the logit of a click."""
 
     def __init__(self, table_rows: int) -> None:
         super().__init__()
@@ -36,15 +49,12 @@ class DLRM(nn.Module):
             )
             for _ in range(TABLES)
         )
-        self.register_buffer("pairs", torch.tril_indices(TABLES + 1, TABLES + 1, -1), persistent=False)
-        self.top = nn.Sequential(*_mlp(WIDTH + self.pairs.shape[1], 1024, 1024, 512, 256, 1)[:-1])
+        self.interaction = Interaction()
+        self.top = nn.Sequential(*_mlp(WIDTH + self.interaction.pairs.shape[1], 1024, 1024, 512, 256, 1)[:-1])
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
-        dense = self.bottom(dense)
-        features = torch.stack([dense, *(table(ids[:, i]) for i, table in enumerate(self.tables))], dim=1)
-        products = torch.bmm(features, features.transpose(1, 2))
-        interactions = products[:, self.pairs[0], self.pairs[1]]
-        return self.top(torch.cat([dense, interactions], dim=1)).squeeze(1)  # type: ignore[no-any-return]
+        embeddings = [table(ids[:, i]) for i, table in enumerate(self.tables)]
+        return self.top(self.interaction(self.bottom(dense), embeddings)).squeeze(1)  # type: ignore[no-any-return]
 
 
 def load(request: Request) -> Workload:
