@@ -112,13 +112,14 @@ def quick_quiet_tracing() -> Iterator[None]:
     """Trace without recording stack traces, and without logging failures that the caller reports itself."""
     from torch.fx import config
 
-    before = config.do_not_emit_stack_traces, logging.root.manager.disable
-    config.do_not_emit_stack_traces = True
+    settings = vars(config)  # Older releases ignore the setting.
+    before = settings.get("do_not_emit_stack_traces", False), logging.root.manager.disable
+    settings["do_not_emit_stack_traces"] = True
     logging.disable(logging.ERROR)
     try:
         yield
     finally:
-        config.do_not_emit_stack_traces = before[0]
+        settings["do_not_emit_stack_traces"] = before[0]
         logging.disable(before[1])
 
 

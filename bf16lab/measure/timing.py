@@ -35,7 +35,8 @@ def speedup(baseline_ms: Sequence[float], recipe_ms: Sequence[float]) -> Speedup
 def _settled(baseline_ms: list[float], recipe_ms: list[float]) -> bool:
     """Whether the interval is within 1.5%, or small beside the difference that it measures."""
     median, low, high = map(math.log, speedup(baseline_ms, recipe_ms))
-    least_rounds = 2 if abs(median) > math.log(4) else 6 if abs(median) > math.log(1.25) else 10
+    slow_and_clear = abs(median) > math.log(4) and baseline_ms[-1] + recipe_ms[-1] > 1000
+    least_rounds = 2 if slow_and_clear else 6 if abs(median) > math.log(1.25) else 10
     return len(recipe_ms) >= least_rounds and (high - low) / 2 <= max(0.015, abs(median) / 10)
 
 

@@ -157,7 +157,8 @@ class Region:
         except CaptureError as error:
             family.refusal = str(error)
         except Exception as error:
-            return f"it raises {type(error).__name__} in FP32"
+            reason = f"preparing its graph raised {brief(error)}"  # Most often the inputs do not fit.
+            return self._refuse(reason)
         else:
             family.programs.append(program)
             self._record(program)
