@@ -16,6 +16,7 @@ import torch
 import bf16lab
 from bf16lab import Recipe, metrics
 from bf16lab.measure.timing import speedup, time_pair
+from bf16lab.messages import figure
 
 
 def graph(workload, precision):
@@ -69,7 +70,7 @@ def row(name, precision):
     ratio = speedup(*time_pair(clock(theirs), clock(ours), 60))
     return [
         name,
-        f"{statistics.median(eager_ms):.3g} ms",
+        f"{figure(statistics.median(eager_ms))} ms",
         f"{speedup(eager_ms, ours_ms).median:.2f}x",
         f"{ratio.median:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})",
         f"{setup[0]:.1f} s / {setup[1]:.1f} s = {setup[0] / setup[1]:.2f}",

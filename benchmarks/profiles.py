@@ -32,7 +32,6 @@ for name in ("resnext101", "bert-large", "dlrm"):
         print(f"| {name} | {label} | {inside / total:.1%} | {total / ms:.2f} | {reorders} |", flush=True)
 
 
-
 def seconds(work, *args):
     return min(timeit.repeat(partial(work, *args), number=1, repeat=3))
 
