@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from bf16lab import Recipe, Workload, compare, onednn_log, optimize
+from bf16lab.measure import memory
 from bf16lab.measure.profile import profile
 
 AUTOCAST = Recipe(precision="bf16", casting="autocast")
@@ -156,10 +157,8 @@ def test_the_trace_nests_ops_in_their_modules(study, tmp_path):
     assert module["ts"] <= op["ts"] <= op["ts"] + op["dur"] <= module["ts"] + module["dur"]
 
 
-def test_memory_counts_every_form_of_the_weights():
-    model = nn.Linear(1024, 1024, bias=False).eval()
-    recipes = [BF16, Recipe(precision="bf16", casting="full"), AUTOCAST]
-    peaks = compare(Workload(model, torch.randn(1, 1024)), recipes, tables="ops", time_limit=0.05).summary[
-        "peak_mb"
-    ]
-    assert list(peaks) == pytest.approx([4, 6, 2, 6], abs=0.7)
+def test_memory_counts_every_form_of_the_weights_and_the_peak_of_a_call():
+    model, x = nn.Linear(1024, 1024, bias=False), torch.randn(1, 1024)
+    recipes = [Recipe(), BF16, Recipe(precision="bf16", casting="full"), AUTOCAST]
+    assert [memory.held_bytes(optimize(model, (x,), recipe)) / 2**20 for recipe in recipes] == [4, 6, 2, 4]
+    assert memory.transient_bytes(lambda: x.neg().neg().neg()) == 2 * x.nbytes
