@@ -137,7 +137,7 @@ def _read_later(m, x):
 
 def _written_through_a_view(m, x):
     y = m.a(x)
-    y[:, :2].relu_()
+    F.dropout(y, training=False)[:, :2].relu_()
     y[:, 2] = 1.0
     z = y.flatten(1)
     y += m.c(x)

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from bf16lab import _torch, trees
 from bf16lab.messages import brief
 from bf16lab.modes import Autocast
-from bf16lab.transforms.graph.inplace import remove_inplace
+from bf16lab.transforms.graph.inplace import functionalized, remove_inplace
 from bf16lab.transforms.graph.nodes import aten, calls, operands
 from bf16lab.trees import Call
 
@@ -82,7 +82,7 @@ def capture(
                 program = torch.export.export(flat, (examples,), dynamic_shapes=sizes, strict=False)
             graph = _flatten(program, path, kept)
             if not remove_inplace(graph):
-                graph = _flatten(program.run_decompositions({}), path, kept)
+                graph = _flatten(functionalized(program), path, kept)
         except CaptureError:
             raise
         except Exception as error:

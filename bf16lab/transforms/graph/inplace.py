@@ -2,6 +2,7 @@
 
 import operator
 
+from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from bf16lab import _torch
@@ -23,13 +24,24 @@ def _makes_new_memory(node: Node) -> bool:
     return not _torch.returns_alias(node.target)
 
 
+def _is_idle(node: Node) -> bool:
+    return calls(node, aten.detach_) or (calls(node, *_DROPOUTS, aten.dropout_) and not node.args[2])
+
+
+def functionalized(program: ExportedProgram) -> ExportedProgram:
+    """The general way, which traces again. It would take an idle dropout for a copy, so those become views."""
+    for node in filter(_is_idle, program.graph.nodes):
+        node.target, node.args = aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
+    return program.run_decompositions({})  # type: ignore[no-any-return]
+
+
 def remove_inplace(graph: Graph) -> bool:
     """False if some write could be seen through another tensor. The graph is then of no further use."""
     order = {node: index for index, node in enumerate(graph.nodes)}
-    for node in graph.nodes:
-        if calls(node, aten.detach_) or (calls(node, *_DROPOUTS, aten.dropout_) and not node.args[2]):
-            node.replace_all_uses_with(operands(node)[0])
-            graph.erase_node(node)
+    for node in filter(_is_idle, graph.nodes):
+        node.replace_all_uses_with(operands(node)[0])
+        graph.erase_node(node)
     for node in graph.nodes:
         if not _torch.writes_arguments(node.target):
             continue
