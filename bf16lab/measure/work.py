@@ -18,7 +18,6 @@ _KINDS = {
     "view": r"^(view|reshape|flatten|unflatten|transpose|t$|permute|(un)?squeeze|select|slice|split|chunk|expand"
     r"|unbind|narrow|alias|detach|as_strided|contiguous|to$|dropout|empty|item|reinterpret)",
 }
-KINDS = (*_KINDS, "elementwise", "conversion")
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 
 

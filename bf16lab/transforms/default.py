@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import cache
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -41,29 +42,29 @@ def _checked(source: Source) -> nn.Module:
         return _noted(
             apply_recipe(source, BEST_FP32), "The model stays in FP32, because BF16 is not native here."
         )
-    built: list[nn.Module] = []
-
-    def error_of(recipe: Recipe) -> float:
-        def build() -> nn.Module:
-            built[:] = [apply_recipe(source, recipe)]
-            return built[0]
-
-        # Calls that no graph serves run eagerly, where constants are not folded in FP32, so both are checked.
-        judge = _judge(source)
-        eager = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none")))
-        return max(eager, judge.safely(build)) if eager <= DEFAULT_BUDGET else eager
-
-    if (error := error_of(BEST_BF16)) <= DEFAULT_BUDGET:
-        return built[0]
-    built.clear()
+    fast, error = _attempt(source, BEST_BF16)
+    if fast is not None:
+        return fast
     fault = (
         f"plain BF16 errs by {error:.0%} on the example" if error < 1e6 else "plain BF16 fails on the example"
     )
     wide = source.widened()
     keep = repair(wide, BEST_BF16, _judge(wide), DEFAULT_BUDGET * 0.9).keep
-    if keep and error_of(replace(BEST_BF16, keep_fp32=keep)) <= DEFAULT_BUDGET:
-        return _noted(built[0], f"Kept in FP32, because {fault}: {listing(keep)}.")
+    if keep and (fast := _attempt(source, replace(BEST_BF16, keep_fp32=keep))[0]) is not None:
+        return _noted(fast, f"Kept in FP32, because {fault}: {listing(keep)}.")
     return _noted(apply_recipe(source, BEST_FP32), f"The model stays in FP32, because {fault}.")
+
+
+def _attempt(source: Source, recipe: Recipe) -> tuple[nn.Module | None, float]:
+    """The recipe's model if it is within the budget, and its error.
+
+    Calls that no graph serves run eagerly, where constants are not folded in FP32, so both ways are checked.
+    """
+    judge, build = _judge(source), cache(lambda: apply_recipe(source, recipe))
+    error = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none")))
+    if error <= DEFAULT_BUDGET:
+        error = max(error, judge.safely(build))
+    return build() if error <= DEFAULT_BUDGET else None, error
 
 
 def _judge(source: Source) -> Judge:

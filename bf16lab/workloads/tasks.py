@@ -28,7 +28,3 @@ def perplexity(output: Any, target: Tensor) -> float:
 
 def click_loss(output: Tensor, target: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(output.float(), target)
-
-
-def log_loss(output: Tensor, target: Tensor) -> float:
-    return float(click_loss(output, target))
