@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from bf16lab.comparison import compare, weigh_passes
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
-    from bf16lab.transforms import optimize
+    from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
     from bf16lab.tuning import blame, tune
     from bf16lab.widgets import Dashboard, FormatExplorer
     from bf16lab.workloads import Workload, load_workload
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+#: Where a program written for IPEX moves its model and inputs.
+DEVICE = "cpu"
 __all__ = [
+    "DEVICE",
     "Dashboard",
     "FormatExplorer",
     "Recipe",
@@ -24,11 +27,13 @@ __all__ = [
     "Workload",
     "blame",
     "compare",
+    "enable_auto_mixed_precision",
     "formats",
     "load_workload",
     "metrics",
     "nn",
     "optimize",
+    "optimize_training",
     "plots",
     "probe_hardware",
     "tune",
@@ -42,8 +47,10 @@ _HOMES = {
     "Workload": "workloads",
     "blame": "tuning",
     "compare": "comparison",
+    "enable_auto_mixed_precision": "transforms",
     "load_workload": "workloads",
     "optimize": "transforms",
+    "optimize_training": "transforms",
     "probe_hardware": "hardware",
     "tune": "tuning",
     "weigh_passes": "comparison",

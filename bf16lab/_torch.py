@@ -40,9 +40,35 @@ def plain_dispatch() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor shares this one's memory. The count also includes the storage's Python object."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def scripted_attributes(module: Any) -> list[tuple[str, Any]]:
+    """Every attribute of a TorchScript module and of those inside it, by path."""
+    return torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined,no-any-return]
+
+
 def traceable_map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Map over nested tensors in a way that torch.compile follows without splitting its graph."""
     return tree_map_only(Tensor, function, value)
+
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
 class WideMatmuls(TorchDispatchMode):
@@ -52,10 +78,11 @@ class WideMatmuls(TorchDispatchMode):
     """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ in ("mm", "addmm", "bmm", "baddbmm", "convolution"):
+        if func.overloadpacket.__name__ in _PRODUCTS:
             dtypes = {arg.dtype for arg in args if isinstance(arg, Tensor)}
             if dtypes in ({torch.bfloat16}, {torch.float16}):
-                return func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {})).to(*dtypes)
+                wide = func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {}))
+                return tree_map_only(Tensor, lambda result: result.to(*dtypes), wide)
         return func(*args, **(kwargs or {}))
 
 
@@ -123,14 +150,19 @@ def quick_quiet_tracing() -> Iterator[None]:
         logging.disable(before[1])
 
 
+def unlimited_recompiles() -> Any:
+    """Inside, a forward is compiled however many variants of it were compiled before."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=8192)
+
+
 @contextmanager
 def compiling_frozen() -> Iterator[None]:
-    """Compile with weights as constants, however many variants of one forward were compiled before."""
-    import torch._dynamo
+    """Compile with weights as constants."""
     import torch._inductor.config
 
-    limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 8192}
-    with torch._inductor.config.patch(freezing=True), torch._dynamo.config.patch(limits):
+    with torch._inductor.config.patch(freezing=True), unlimited_recompiles():
         yield
 
 

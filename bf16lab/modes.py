@@ -1,5 +1,6 @@
 """Torch's global and per-thread switches, set for one call and put back."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,18 @@ _FP32_SWITCHES: dict[str, list[Any]] = {
 }
 
 
+class _Depth(threading.local):
+    open = 0
+
+
+_DEPTH = _Depth()
+
+
+def precision_is_set() -> bool:
+    """Whether this thread is inside an `Autocast`, whose choice `enable_auto_mixed_precision` leaves alone."""
+    return _DEPTH.open > 0
+
+
 class Autocast:
     """`torch.autocast` to `dtype`, or off for None, at a tenth of the cost and without its weight cache.
 
@@ -25,6 +38,7 @@ class Autocast:
 
     def __enter__(self) -> None:
         device = self.device_type
+        _DEPTH.open += 1
         self.before = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         self.cached = torch.is_autocast_cache_enabled()
         torch.set_autocast_enabled(device, self.dtype is not None)
@@ -36,6 +50,7 @@ class Autocast:
         torch.set_autocast_enabled(self.device_type, self.before[0])
         torch.set_autocast_dtype(self.device_type, self.before[1])
         torch.set_autocast_cache_enabled(self.cached)
+        _DEPTH.open -= 1
 
 
 class Float32Math:

@@ -107,3 +107,25 @@ def _names(field: str, value: object) -> tuple[str, ...]:
 #: FP32 on the best kernels, which is the fair rival to BF16; and BF16 on the same.
 BEST_FP32 = Recipe(layout="channels_last", fusion="graph")
 BEST_BF16 = Recipe(precision="bf16", layout="channels_last", fusion="graph")
+#: The default of `optimize_training`.
+TRAINING_BF16 = Recipe(precision="bf16", layout="channels_last")
+
+
+def why_not_for_training(recipe: Recipe) -> str | None:
+    """The reason that a field of the recipe cannot apply to training, if there is one."""
+    if recipe.fusion in ("fold", "graph"):
+        return (
+            f'fusion="{recipe.fusion}" is for inference: it folds weights and batch-norm statistics that '
+            'training changes. Use "none" or "compile".'
+        )
+    if recipe.skip_passes:
+        return 'skip_passes belongs to fusion="graph", which is for inference.'
+    if recipe.backend != "inductor" and recipe.fusion != "compile":
+        return 'backend applies only to fusion="compile".'
+    if recipe.update != "master" and recipe.precision in ("fp32", "tf32"):
+        return f'update="{recipe.update}" stores weights in 16 bits, so it needs precision="bf16".'
+    if recipe.update == "split" and recipe.precision == "fp16":
+        return 'update="split" needs precision="bf16": FP16 is not the upper half of an FP32 number.'
+    if recipe.update != "master" and recipe.casting == "autocast":
+        return f'casting="autocast" converts FP32 weights, which update="{recipe.update}" does not keep.'
+    return None

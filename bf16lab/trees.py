@@ -118,6 +118,24 @@ def clone(value: Any) -> Any:
     return copy.deepcopy(value, {**{id(p): p for p in parts(value) if callable(p)}, **copies})
 
 
+def stored_bytes(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """The values as bytes on the CPU, without a copy where they are dense, and the order of their dimensions."""
+    order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride()[dim])
+    stored = tensor.detach().resolve_conj().permute(order).cpu().contiguous()
+    return stored.as_strided([stored.numel()], [1]).view(torch.uint8), order
+
+
+def backward_nodes(root: Tensor) -> Iterator[Any]:
+    """Each autograd node that a backward from `root` would run."""
+    seen, waiting = {None}, [root.grad_fn]
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
 class OpaqueValueError(Exception):
     """A value that is more than data, such as a cache that the model updates."""
 

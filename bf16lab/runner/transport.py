@@ -17,6 +17,8 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from bf16lab import trees
+
 
 @dataclass(frozen=True)
 class Parcel:
@@ -56,10 +58,9 @@ class _Pickler(cloudpickle.Pickler):
             attributes = vars(value) or None, None, None, _set_attributes
             if isinstance(value, nn.Parameter):
                 return _parameter, (value.detach(), value.requires_grad), *attributes
-            order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
-            stored = value.detach().resolve_conj().permute(order).cpu().contiguous()
-            raw = stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy()
-            return _tensor, (raw, value.dtype, list(stored.shape), order, str(value.device)), *attributes
+            raw, order = trees.stored_bytes(value)
+            shape = [value.shape[dim] for dim in order]
+            return _tensor, (raw.numpy(), value.dtype, shape, order, str(value.device)), *attributes
         if isinstance(value, nn.Module) and is_parametrized(value):  # These refuse to be pickled.
             return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
         return super().reducer_override(value)

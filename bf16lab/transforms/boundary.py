@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from bf16lab import trees
 from bf16lab.modes import Autocast, Float32Math
 from bf16lab.transforms.casting import Forward, with_cast_inputs
-from bf16lab.transforms.eager import ContiguousViews, Plan, is_view_error, with_full_inputs
+from bf16lab.transforms.eager import Plan, with_full_inputs
+from bf16lab.transforms.layout import ContiguousViews, is_view_error
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import own_attributes
 
@@ -107,18 +108,24 @@ class Entry:
     Submodules have one too, so that a method like `generate`, which calls the encoder itself, gets the recipe.
     """
 
-    def __init__(self, module: nn.Module, boundary: Boundary, forms: dict[str, OutputForm]) -> None:
-        self.module, self.boundary, self.forms = module, boundary, forms
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self.inner: Forward = module.forward
         # Callers such as `generate` read the signature.
         self.__wrapped__ = own_attributes(module).get("forward") or MethodType(type(module).forward, module)
         self.__name__ = "forward"
 
+    def __reduce__(self) -> Any:
+        """A submodule that is copied or saved by itself gets its plain forward back."""
+        return functools.partial, (type(self.module).forward, self.module)
+
+
+class InferenceEntry(Entry):
+    def __init__(self, module: nn.Module, boundary: Boundary, forms: dict[str, OutputForm]) -> None:
+        super().__init__(module)
+        self.boundary, self.forms = boundary, forms
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() in self.boundary.inside:
             return self.inner(*args, **kwargs)
         return self.boundary.call(self.inner, self.forms, args, kwargs)
-
-    def __reduce__(self) -> Any:
-        """A submodule that is copied or saved by itself gets its plain forward back."""
-        return functools.partial, (type(self.module).forward, self.module)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bf16lab import hardware, trees
+from bf16lab import trees
 from bf16lab.messages import listing, place
-from bf16lab.modes import LOW_DTYPES, exact
+from bf16lab.modes import exact
 from bf16lab.recipe import Recipe
-from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, Entry, OutputForm, output_forms
+from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, InferenceEntry, OutputForm, output_forms
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.compiled import Compiled
-from bf16lab.transforms.eager import Plan, convert, keeps_everything, resolve_kept
+from bf16lab.transforms.eager import Plan, convert, keeps_everything, plan_for, resolve_kept
 from bf16lab.transforms.graph.region import Regions
 from bf16lab.transforms.observe import Observation, observe, state_restored
 from bf16lab.transforms.report import Optimization
@@ -97,11 +97,7 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
     """The optimized model, which shares FP32 parameters with `source`. If `primed`, it has run the example."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"Expected a Recipe, such as Recipe(precision='bf16'), not {recipe!r}.")
-    if recipe.precision == "tf32" and source.device.type != "cuda":
-        raise ValueError(f"TF32 is for CUDA only, and the model is on {source.device}.")
-    plan = Plan(
-        recipe, source.device, resolve_kept(source.model, recipe.keep_fp32), has_scripted(source.model)
-    )
+    plan = plan_for(source.model, recipe, source.device)
     notes = list(source.notes)
     if plan.low is not None and keeps_everything(source.model, plan.kept):
         notes.append("keep_fp32 covers every layer with weights, so the model runs in FP32.")
@@ -138,16 +134,13 @@ def _assemble(
     notes: list[str],
     split: dict[str, str],
 ) -> tuple[nn.Module, Regions]:
-    report = Optimization(plan.recipe, notes=list(notes))
-    precision = plan.recipe.precision
-    if precision in LOW_DTYPES and hardware.support(precision, plan.device) != "native":
-        report.note(f"{precision.upper()} is emulated on this device, so expect it to be slower than FP32.")
+    report = Optimization.of(plan.recipe, plan.device, notes)
     fast = convert(scratch(model), plan)
     boundary = Boundary(plan, native, report)
     regions = Regions(plan, report, split)
     untouched = plan.recipe.fusion == "none" and plan.low is None and not plan.channels_last
     for module in [fast] if untouched and native == torch.float32 else python_modules(fast).values():
-        install(module, "forward", Entry(module, boundary, forms if module is fast else {}))
+        install(module, "forward", InferenceEntry(module, boundary, forms if module is fast else {}))
 
     def train(mode: bool = True) -> nn.Module:
         return _refuse(INFERENCE_ONLY) if mode else fast

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bf16lab import _torch, trees
+from bf16lab.transforms.layout import is_channels_last
 
 Forward = Callable[..., Any]
 
@@ -55,6 +56,30 @@ def with_cast_inputs(forward: Forward, source: torch.dtype, target: torch.dtype)
         return output
 
     return converted
+
+
+def in_fp32(forward: Forward, low: torch.dtype, device_type: str) -> Forward:
+    """`forward` as a module in `keep_fp32` runs it."""
+
+    def kept(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, enabled=False):
+            return forward(*args, **kwargs)
+
+    return with_cast_inputs(kept, low, torch.float32)
+
+
+def widened_output(output: Any, call: trees.Call, low: torch.dtype | None, *, relaid: bool) -> Any:
+    """`output` in FP32 and, if convs were `relaid`, out of channels-last again, unless an input was in it."""
+    given = list(trees.parts([*call[0], *call[1].values()]))
+    relaid = relaid and not any(isinstance(part, Tensor) and is_channels_last(part) for part in given)
+    known = set(map(id, given))
+
+    def restore(tensor: Tensor) -> Tensor:
+        tensor = tensor.float() if tensor.dtype == low else tensor
+        return tensor.contiguous() if relaid and is_channels_last(tensor) else tensor
+
+    # An object that came in, such as a cache, goes out as the same object.
+    return trees.map_tensors(restore, output, enter=lambda part: id(part) not in known or type(part) is tuple)
 
 
 def _mark(value: Any) -> object:

@@ -1,4 +1,4 @@
-"""`fusion="compile"`: torch.compile with the weights frozen."""
+"""`fusion="compile"`: torch.compile, for inference with the weights frozen."""
 
 import threading
 from collections.abc import Hashable
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from bf16lab import _torch, trees
 from bf16lab.messages import unknown
+from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.eager import Plan, convert
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import scratch
@@ -18,15 +19,41 @@ from bf16lab.transforms.watch import Watch
 _COMPILING = threading.RLock()
 
 
+def require_backend(name: str) -> None:
+    backends = torch.compiler.list_backends(exclude_tags=())
+    if name not in backends:
+        error = unknown("torch.compile backend", name, backends)
+        error.add_note("A backend from another package may need that package imported first.")
+        raise error
+
+
+def _explain_missing_compiler(error: Exception) -> None:
+    if "C++ compiler" in str(error):
+        raise RuntimeError(
+            'fusion="compile" needs a C++ compiler: install g++ or clang++, or choose another fusion.'
+        ) from error
+
+
+class CompiledForTraining:
+    """Stands in for the root's forward. Its weights change, so nothing is frozen."""
+
+    def __init__(self, forward: Forward, backend: str) -> None:
+        self.forward = torch.compile(forward, backend=backend)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with _torch.unlimited_recompiles():
+                return self.forward(*args, **kwargs)
+        except Exception as error:
+            _explain_missing_compiler(error)
+            raise
+
+
 class Compiled:
     """Stands in for the root's forward. It compiles a twin, and again whenever the model changes."""
 
     def __init__(self, module: nn.Module, plan: Plan, report: Optimization) -> None:
-        backends = torch.compiler.list_backends(exclude_tags=())
-        if plan.recipe.backend not in backends:
-            error = unknown("torch.compile backend", plan.recipe.backend, backends)
-            error.add_note("A backend from another package may need that package imported first.")
-            raise error
+        require_backend(plan.recipe.backend)
         self.module, self.plan, self.report = module, plan, report
         self.watch: Watch | None = None
         self.seen: set[Hashable] = set()
@@ -62,10 +89,7 @@ class Compiled:
         try:
             output = self.forward(*args, **kwargs)
         except Exception as error:
-            if "C++ compiler" in str(error):
-                raise RuntimeError(
-                    'fusion="compile" needs a C++ compiler: install g++ or clang++, or use fusion="graph".'
-                ) from error
+            _explain_missing_compiler(error)
             if not (self.plan.channels_last and "Cannot view a tensor" in str(error)):
                 raise
             self.report.note("The model calls .view() on a conv's output, so the compiler chose the layout.")

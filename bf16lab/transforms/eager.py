@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from bf16lab import _torch, trees
 from bf16lab.messages import unknown
 from bf16lab.modes import LOW_DTYPES, Autocast
 from bf16lab.recipe import Recipe
-from bf16lab.transforms.casting import Forward, with_cast_inputs
-from bf16lab.transforms.operands import Operand, channels_last_format
+from bf16lab.transforms.casting import Forward, in_fp32, with_cast_inputs
+from bf16lab.transforms.layout import channels_last_format
+from bf16lab.transforms.operands import Operand
 from bf16lab.transforms.padding import blank_padding
-from bf16lab.transforms.twin import ORIGINAL, install, like, own_tensors, python_modules, twin
+from bf16lab.transforms.twin import ORIGINAL, has_scripted, install, like, own_tensors, python_modules, twin
 
 _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -55,6 +55,12 @@ class Plan:
         return None if self.full and not (self.kept or self.scripted) else self.low
 
 
+def plan_for(model: nn.Module, recipe: Recipe, device: torch.device) -> Plan:
+    if recipe.precision == "tf32" and device.type != "cuda":
+        raise ValueError(f"TF32 is for CUDA only, and the model is on {device}.")
+    return Plan(recipe, device, resolve_kept(model, recipe.keep_fp32), has_scripted(model))
+
+
 def resolve_kept(model: nn.Module, patterns: Iterable[str]) -> frozenset[str]:
     """Every path of the modules that `patterns` name, and of the modules inside them."""
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -84,7 +90,7 @@ def keeps_everything(model: nn.Module, kept: frozenset[str]) -> bool:
 def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Module:
     """A twin of the FP32 `source` that computes as planned when run under `plan.autocast`."""
     precast = plan.low is not None and plan.recipe.casting == "precast"
-    wrapped = _operand_ids(source, plan, precast) if operands and not plan.full else set()
+    wrapped = operand_ids(source, plan, precast, plan.channels_last) if operands and not plan.full else set()
     model = twin(source, Tensor.detach)
     if plan.low is not None or not operands:
         blank_padding(model)
@@ -106,21 +112,21 @@ def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Modul
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(memory_format=channels_last_format(weight))
         if plan.low is not None and path in plan.kept:
-            kept = _without_autocast(module.forward, plan.device.type)
-            install(module, "forward", with_cast_inputs(kept, plan.low, torch.float32))
+            install(module, "forward", in_fp32(module.forward, plan.low, plan.device.type))
         elif plan.low is not None and lower and own_tensors(module) and (plan.autocast or plan.captured):
             install(module, "forward", with_cast_inputs(module.forward, torch.float32, plan.low))
     return model
 
 
-def _operand_ids(model: nn.Module, plan: Plan, precast: bool) -> set[int]:
+def operand_ids(model: nn.Module, plan: Plan, precast: bool, relaid: bool) -> set[int]:
+    """The weights that matmuls and convs are likely to read, with their biases."""
     chosen: set[int] = set()
     for module in model.modules():
         weights = [w for w in module.parameters(recurse=False) if w.dtype == torch.float32]
         rank = max((weight.ndim for weight in weights), default=0)
         # Wrapped weights also turn off the attention fast path, which mishandles autocast.
         attention = plan.low is not None and isinstance(module, nn.MultiheadAttention)
-        wanted = attention or (precast and rank >= 2) or (plan.channels_last and rank >= 4)
+        wanted = attention or (precast and rank >= 2) or (relaid and rank >= 4)
         if wanted and not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
             chosen.update(map(id, weights))
     return chosen
@@ -132,14 +138,6 @@ def _lowered(tensor: Tensor, plan: Plan) -> Tensor:
     original = tensor.detach() if plan.captured else None
     setattr(low, ORIGINAL, (_torch.version(low), original))
     return low
-
-
-def _without_autocast(forward: Forward, device_type: str) -> Forward:
-    def kept(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, enabled=False):
-            return forward(*args, **kwargs)
-
-    return kept
 
 
 def with_full_inputs(forward: Forward, plan: Plan) -> Forward:
@@ -154,23 +152,3 @@ def with_full_inputs(forward: Forward, plan: Plan) -> Forward:
             return forward(*args, **kwargs)
 
     return with_cast_inputs(lowered, torch.float32, plan.low)
-
-
-def is_view_error(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and "view size is not compatible" in str(error)
-
-
-class ContiguousViews(TorchFunctionMode):
-    """Makes a channels-last tensor contiguous where the model takes a `.view()` that needs it."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        try:
-            return func(*args, **(kwargs or {}))
-        except RuntimeError as error:
-            if func not in (Tensor.view, Tensor.view_as) or not is_view_error(error):
-                raise
-        # Changing the tensor itself keeps writes through the view visible in it.
-        args[0].data = args[0].contiguous()
-        return func(*args, **(kwargs or {}))

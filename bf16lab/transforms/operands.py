@@ -8,17 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bf16lab import _torch
+from bf16lab.transforms.layout import channels_last_format
 
 _CONVS = {getattr(torch, f"{name}{rank}d") for name in ("conv", "conv_transpose") for rank in (1, 2, 3)}
 _MATMULS = {F.linear, F.multi_head_attention_forward, Tensor.__matmul__, Tensor.__rmatmul__} | {
     getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "addmm", "bmm", "baddbmm")
 }
-_READERS = _CONVS | _MATMULS
-
-
-def channels_last_format(tensor: Tensor) -> torch.memory_format:
-    """The channels-last format for a tensor's rank, where there is one."""
-    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.ndim, torch.preserve_format)
+READERS = _CONVS | _MATMULS
 
 
 class Operand(nn.Parameter):
@@ -53,7 +49,7 @@ class Operand(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with _torch.plain_dispatch():
-            if func in _READERS:
+            if func in READERS:
                 conv = func in _CONVS
                 args = [Operand._converted(a, conv) if type(a) is Operand else a for a in args]
             return func(*args, **(kwargs or {}))

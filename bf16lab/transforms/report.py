@@ -1,10 +1,15 @@
 """The record of what was done to a model."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
+from bf16lab import hardware
 from bf16lab.messages import listing, place
+from bf16lab.modes import LOW_DTYPES
 from bf16lab.recipe import Recipe
 
 
@@ -36,6 +41,17 @@ class Optimization:
     graph_calls: int = 0
     #: Calls that no graph could serve, by reason. They ran eagerly, in the recipe's precision.
     fallbacks: Counter[str] = field(default_factory=Counter)
+    #: In training: steps that were skipped because a scaled FP16 gradient overflowed.
+    skipped_steps: int = 0
+
+    @classmethod
+    def of(cls, recipe: Recipe, device: torch.device, notes: Iterable[str] = ()) -> "Optimization":
+        report, precision = cls(recipe, notes=list(notes)), recipe.precision
+        if precision in LOW_DTYPES and hardware.support(precision, device) != "native":
+            report.note(
+                f"{precision.upper()} is emulated on this device, so expect it to be slower than FP32."
+            )
+        return report
 
     @property
     def eager_calls(self) -> int:

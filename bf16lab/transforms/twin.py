@@ -18,7 +18,7 @@ from bf16lab.trees import parts
 INSTALLED = "_bf16lab_installed"
 #: The attribute under which a low-precision weight may keep (its version, its FP32 value).
 ORIGINAL = "_bf16lab_original"
-_NOTHING = object()
+_NOTHING = ...
 _ATOMS = (type(None), bool, int, float, str)
 
 
@@ -33,6 +33,13 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's attributes as they were before any `install`."""
     attributes = {**vars(module), **vars(module).get(INSTALLED, {}), INSTALLED: _NOTHING}
     return {name: value for name, value in attributes.items() if value is not _NOTHING}
+
+
+def without_installed(module: nn.Module) -> dict[str, Any]:
+    """What pickle and `copy.deepcopy` would take of the module, had nothing been installed."""
+    own, installed = own_attributes(module), {INSTALLED, *vars(module)[INSTALLED]}
+    state: dict[str, Any] = type(module).__getstate__(module)
+    return {k: own[k] if k in installed else v for k, v in state.items() if k in own or k not in installed}
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:

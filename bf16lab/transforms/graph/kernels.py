@@ -12,7 +12,7 @@ from bf16lab import _onednn
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value
 from bf16lab.transforms.graph.nodes import calls, leave
-from bf16lab.transforms.operands import channels_last_format
+from bf16lab.transforms.layout import channels_last_format
 
 #: Activations whose fused form can turn NaN into a number.
 _HIDE_NAN = ("relu", "hardtanh", "hardsigmoid", "sigmoid", "tanh")

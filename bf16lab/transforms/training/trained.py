@@ -1,0 +1,147 @@
+"""What is installed on a model so that it trains in a recipe."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, nn, optim
+
+from bf16lab import _torch
+from bf16lab.modes import Autocast, Float32Math
+from bf16lab.recipe import Recipe
+from bf16lab.transforms import compiled
+from bf16lab.transforms.boundary import Entry
+from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_output
+from bf16lab.transforms.eager import Plan, operand_ids
+from bf16lab.transforms.layout import ChannelsLast, channels_last_format
+from bf16lab.transforms.report import Optimization
+from bf16lab.transforms.training.scaling import LossScale, Scaled
+from bf16lab.transforms.training.stepping import Stepper, parameters_of
+from bf16lab.transforms.training.weights import Weight
+from bf16lab.transforms.twin import INSTALLED, install, own_tensors, python_modules, without_installed
+
+_STATE = "_bf16lab_trained"
+
+
+def trained_state(model: nn.Module) -> "Trained | None":
+    return vars(model).get(_STATE) if _STATE in vars(model).get(INSTALLED, ()) else None
+
+
+class Trained:
+    """What `optimize_training` installs on a model: its boundary, and what its optimizers share."""
+
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        recipe = plan.recipe
+        self.plan, self.report = plan, Optimization.of(recipe, plan.device)
+        self.compiling = recipe.fusion == "compile"
+        if self.compiling:
+            compiled.require_backend(recipe.backend)
+        self.model, self.optimizers = model, WeakSet[optim.Optimizer]()
+        self.scale = (
+            LossScale(self._parameters) if recipe.precision == "fp16" and recipe.loss_scaling else None
+        )
+        self.inside: set[int] = set()  # The threads that are in a call.
+        modules = python_modules(model)
+        if any(w.is_floating_point() and w.dtype != torch.float32 for w in model.parameters()):
+            model.float()
+            self.report.note("The model arrived in 16 bits. It now has FP32 weights, and returns FP32.")
+        # Any function mode also turns off the attention fast path, which mishandles autocast.
+        attention = plan.low is not None and any(
+            isinstance(m, nn.MultiheadAttention) for m in modules.values()
+        )
+        spatial = plan.channels_last and any(weight.ndim > 3 for weight in model.parameters())
+        self.mode: Callable[[], Any] = nullcontext
+        if (attention or spatial) and not self.compiling:
+            self.mode = partial(ChannelsLast, enabled=spatial)
+        lowered = [module for path, module in modules.items() if path not in plan.kept]
+        weights = {w for module in lowered for w in module.parameters(recurse=False) if plan.low is not None}
+        weights -= {w for path in plan.kept for w in model.get_submodule(path).parameters(recurse=False)}
+        self.lossy: set[Tensor] = set(weights) if recipe.update == "plain" else set()
+        if self.compiling and plan.low is not None:
+            self.report.note("The compiled graph reads FP32 weights, and converts each once a call.")
+        elif recipe.casting != "autocast":
+            self._adopt(model, weights)
+        for path, module in modules.items():
+            self._enclose(path, module)
+        install(model, "optimization", self.report)
+        if self.compiling:
+            entry: Any = model.forward
+            entry.inner = compiled.CompiledForTraining(entry.inner, recipe.backend)
+        self.call = torch.compiler.disable(self._call)
+
+    def _parameters(self) -> list[Tensor]:
+        return [*self.model.parameters(), *chain.from_iterable(map(parameters_of, self.optimizers))]
+
+    def _adopt(self, model: nn.Module, weights: set[nn.Parameter]) -> None:
+        operands = operand_ids(model, self.plan, precast=True, relaid=False)
+        for weight in weights:
+            if id(weight) in operands and type(weight) is nn.Parameter and self.plan.low is not None:
+                layout = channels_last_format(weight) if self.plan.channels_last else torch.preserve_format
+                Weight.adopt(weight, self.plan.recipe.update, self.plan.low, layout)
+
+    def _enclose(self, path: str, module: nn.Module) -> None:
+        plan = self.plan
+        kept = plan.low is not None and path in plan.kept
+        if plan.low is not None and kept:
+            install(module, "forward", in_fp32(module.forward, plan.low, plan.device.type))
+        elif plan.full and own_tensors(module):
+            install(module, "forward", partial(_with_low_output, module.forward, plan.low))
+        if not path or (plan.recipe != Recipe() and not kept):
+            install(module, "forward", TrainingEntry(module, self))
+        install(module, _STATE, self)
+        # A copy, in memory or on disk, is the plain FP32 model.
+        install(module, "__getstate__", partial(without_installed, module))
+
+    def attach(self, optimizer: optim.Optimizer) -> None:
+        if optimizer in self.optimizers:
+            return
+        self.optimizers.add(optimizer)
+        for state in optimizer.state.values():
+            state.update(
+                cast_floats(cast_floats(state, torch.bfloat16, torch.float32), torch.float16, torch.float32)
+            )
+        if self.plan.low is not None:
+            Stepper(optimizer, self.report, self.scale, self.lossy)
+
+    def _call(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        plan, thread = self.plan, threading.get_ident()
+        device = plan.device.type
+        self.inside.add(thread)
+        try:
+            if _torch.in_backward() and torch.is_autocast_enabled(device):
+                with self.mode():  # Checkpointing runs a part again, and needs just what it gave before.
+                    return forward(*args, **kwargs)
+            with (
+                Float32Math(device, plan.recipe.precision == "tf32"),
+                Autocast(device, plan.low),
+                self.mode(),
+            ):
+                output = forward(*args, **kwargs)
+            output = widened_output(output, (args, kwargs), plan.low, relaid=plan.channels_last)
+        finally:
+            self.inside.discard(thread)
+        return output if self.scale is None else Scaled.mark(output, frozenset([self.scale]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """Parametrized modules copy their attributes themselves."""
+
+
+class TrainingEntry(Entry):
+    def __init__(self, module: nn.Module, trained: Trained) -> None:
+        super().__init__(module)
+        self.trained = trained
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trained = self.trained
+        if trained.compiling if torch.compiler.is_compiling() else threading.get_ident() in trained.inside:
+            return self.inner(*args, **kwargs)
+        return trained.call(self.inner, args, kwargs)
+
+
+def _with_low_output(forward: Forward, low: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return cast_floats(forward(*args, **kwargs), torch.float32, low)
