@@ -8,6 +8,7 @@ from bf16lab.recipe import Recipe
 if TYPE_CHECKING:
     from bf16lab import formats, metrics, nn, plots
     from bf16lab.comparison import compare, weigh_passes
+    from bf16lab.convergence import converge
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
     from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
@@ -27,6 +28,7 @@ __all__ = [
     "Workload",
     "blame",
     "compare",
+    "converge",
     "enable_auto_mixed_precision",
     "formats",
     "load_workload",
@@ -47,6 +49,7 @@ _HOMES = {
     "Workload": "workloads",
     "blame": "tuning",
     "compare": "comparison",
+    "converge": "convergence",
     "enable_auto_mixed_precision": "transforms",
     "load_workload": "workloads",
     "optimize": "transforms",

@@ -9,10 +9,10 @@ import torch
 
 from bf16lab.messages import unknown
 from bf16lab.progress import Progress, reporting
-from bf16lab.recipe import BEST_BF16, BEST_FP32, PASS_NAMES, Recipe
+from bf16lab.recipe import BEST_BF16, BEST_FP32, PASS_NAMES, Recipe, as_recipes
 from bf16lab.runner import Session, Settings, TrialError
 from bf16lab.study import Study, Subject, Trial
-from bf16lab.study.ladder import STANDARD_LADDER
+from bf16lab.study.ladder import STANDARD_LADDER, TRAINING_LADDER
 from bf16lab.turns import CancelledError
 from bf16lab.workloads import Workload
 
@@ -25,6 +25,7 @@ def compare(
     workload: Workload,
     recipes: Iterable[Recipe] | Recipe | None = None,
     *,
+    task: str = "inference",
     baseline: Recipe = Recipe(),  # noqa: B008
     tables: Iterable[str] = tuple(TABLES),
     device: str | torch.device | None = None,
@@ -38,19 +39,21 @@ def compare(
 ) -> Study:
     """Measure each recipe against the baseline, in a worker process. With no recipes, the standard ladder.
 
+    `task` is "inference", for one call, or "training", for one whole step.
     A recipe that fails, crashes or is cancelled is a row with its reason. `time_limit` is the most seconds
     spent timing one recipe; `isa` caps the CPU's instruction set. `on_update` gets the study so far after
     each stage, speed first. docs/study.md has the details.
     """
-    chosen = list(STANDARD_LADDER) if recipes is None else _as_recipes(recipes)
+    ladder = TRAINING_LADDER if task == "training" else STANDARD_LADDER
+    chosen = list(ladder) if recipes is None else as_recipes(recipes)
     requests = {_request_for(table) for table in ([tables] if isinstance(tables, str) else tables)}
     if not time_limit > 0:
         raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
     stages = [stage for stage in _DOING if stage in ("speed", "task_metric", *requests)]
-    settings = Settings(device, threads, isa and isa.upper(), timeout)
+    settings = Settings(device, threads, isa and isa.upper(), timeout, task)
     with reporting(progress) as report, Session(workload, settings, cancel) as session:
         report(0.0, f"loading {workload.name}")
-        study = start_study(session, _as_recipes(baseline)[0])
+        study = start_study(session, as_recipes(baseline)[0])
         trials = [*study.trials, *(Trial(recipe=recipe) for recipe in chosen)]
         # The baseline's tables follow the first recipe's speed, which is what a user waits for.
         steps = [(index, stage) for index in range(len(trials)) for stage in stages]
@@ -88,8 +91,8 @@ def start_study(session: Session, baseline: Recipe) -> Study:
         device=facts["device"],
         random_weights=workload.random_weights,
         random_inputs=workload.random_inputs,
-        metric=workload.metric
-        and getattr(workload.metric, "__name__", "metric").replace("<lambda>", "metric"),
+        task=session.settings.task,
+        metric=workload.metric_name,
         noise=facts["noise"],
         notes=[*facts["notes"], *session.notes],
     )
@@ -126,14 +129,6 @@ def weigh_passes(workload: Workload, recipe: Recipe | None = None, **options: An
         replace(recipe, skip_passes=[*recipe.skip_passes, name]) for name in PASS_NAMES if name in fired
     ]
     return compare(workload, variants, baseline=recipe, **options)
-
-
-def _as_recipes(recipes: Any) -> list[Recipe]:
-    listed = list(recipes) if isinstance(recipes, Iterable) and not isinstance(recipes, str) else [recipes]
-    for recipe in listed:
-        if not isinstance(recipe, Recipe):
-            raise TypeError(f"Expected recipes, such as [Recipe(precision='bf16')], and got {recipe!r}.")
-    return listed
 
 
 def _request_for(table: str) -> str:

@@ -60,3 +60,20 @@ def as_html_table(rows: Sequence[Sequence[str]]) -> str:
         for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
     )
     return f'<table style="margin:6px 0"><thead>{head}</thead><tbody>{"".join(body)}</tbody></table>'
+
+
+def bullets(texts: Sequence[str], *, faint: bool = False) -> str:
+    items = "".join(f"<li>{escape(text)}</li>" for text in texts)
+    style = "opacity:.7;font-size:90%" if faint else ""
+    return f'<ul style="margin:6px 0;line-height:1.45;{style}">{items}</ul>' if texts else ""
+
+
+def as_html_card(title: str, *parts: str) -> str:
+    """A title above pieces of HTML. The classes keep MathJax from typesetting a name with dollar signs."""
+    return f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(title)}</b>{"".join(parts)}</div>'
+
+
+def randomness(weights: bool, inputs: bool) -> str:
+    """What must be said beside an error figure that comes from stand-ins."""
+    marks = ["weights"] * weights + ["inputs"] * inputs
+    return f"random {' and '.join(marks)}" if marks else ""

@@ -51,6 +51,11 @@ def relative_l2(reference: Tensor, actual: Tensor) -> float:
     return distance / size if size > 0 and math.isfinite(distance) else math.inf
 
 
+def new_nonfinite(reference: Tensor, actual: Tensor) -> int:
+    """How many values are NaN or inf where the reference's are finite."""
+    return 0 if actual.sum().isfinite() else int((reference.isfinite() & ~actual.isfinite()).sum())
+
+
 def real_positions(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     """For each side of a text model, where its sequences are not padding, from the usual keyword inputs."""
     masks = {}
@@ -184,7 +189,7 @@ def centred_l2(reference: Tensor, actual: Tensor) -> float:
 
 def _distances(reference: Tensor, actual: Tensor) -> dict[str, float]:
     relative = relative_l2(reference, actual)
-    nonfinite = int((reference.isfinite() & ~actual.isfinite()).sum())
+    nonfinite = new_nonfinite(reference, actual)
     if not math.isfinite(relative):
         return {"relative": relative, "centred": relative, "max_abs": math.inf, "nonfinite": nonfinite}
     expected, found = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from bf16lab.messages import unknown
 
@@ -73,10 +73,15 @@ class Recipe:
 
     @property
     def code(self) -> str:
-        """The lines to paste."""
+        """The lines to paste, for inference."""
         return (
             f"from bf16lab import Recipe, optimize\n\nfast = optimize(model, args, {self!r}, kwargs=kwargs)"
         )
+
+    @property
+    def training_code(self) -> str:
+        call = f"model, optimizer = optimize_training(model, optimizer, {self!r})"
+        return f"from bf16lab import Recipe, optimize_training\n\n{call}"
 
     @property
     def label(self) -> str:
@@ -94,6 +99,15 @@ class Recipe:
         if not self.loss_scaling:
             words.append("unscaled")
         return " ".join(words)
+
+
+def as_recipes(recipes: Any) -> list[Recipe]:
+    """A user's recipe or recipes, checked."""
+    listed = list(recipes) if isinstance(recipes, Iterable) and not isinstance(recipes, str) else [recipes]
+    for recipe in listed:
+        if not isinstance(recipe, Recipe):
+            raise TypeError(f"Expected recipes, such as [Recipe(precision='bf16')], and got {recipe!r}.")
+    return listed
 
 
 def _names(field: str, value: object) -> tuple[str, ...]:

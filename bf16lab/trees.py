@@ -125,9 +125,9 @@ def stored_bytes(tensor: Tensor) -> tuple[Tensor, list[int]]:
     return stored.as_strided([stored.numel()], [1]).view(torch.uint8), order
 
 
-def backward_nodes(root: Tensor) -> Iterator[Any]:
-    """Each autograd node that a backward from `root` would run."""
-    seen, waiting = {None}, [root.grad_fn]
+def backward_nodes(*roots: Tensor) -> Iterator[Any]:
+    """Each autograd node that a backward from `roots` would run."""
+    seen, waiting = {None}, [root.grad_fn for root in roots]
     while waiting:
         node: Any = waiting.pop()
         if node not in seen:

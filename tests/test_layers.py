@@ -10,7 +10,7 @@ import bf16lab
 LAYERS = [
     "widgets",
     "plots",
-    "tuning comparison study progress",
+    "tuning comparison convergence study progress",
     "runner",
     "measure",
     "transforms",

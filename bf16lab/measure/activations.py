@@ -38,8 +38,8 @@ def error(reference: Any, actual: Any) -> float:
 
 
 def new_nonfinite(reference: Any, actual: Any) -> int:
-    pairs = [(a, b) for a, b in _float_pairs(reference, actual) if not b.sum().isfinite() and not _is_mask(a)]
-    return sum(int((a.isfinite() & ~b.isfinite()).sum()) for a, b in pairs)
+    pairs = _float_pairs(reference, actual)
+    return sum(count for a, b in pairs if (count := metrics.new_nonfinite(a, b)) and not _is_mask(a))
 
 
 def summarize(reference: Any, actual: Any) -> dict[str, Any]:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from bf16lab import onednn_log
+from bf16lab import _torch, onednn_log, trees
 from bf16lab.measure.events import Event, Input
+from bf16lab.measure.sites import SiteLog
 from bf16lab.measure.taps import Site, sites_reported
 from bf16lab.measure.work import size_in_bytes
 
@@ -26,6 +28,7 @@ class Conversion(NamedTuple):
     target: str
     source_tag: str
     target_tag: str
+    phase: str
 
 
 def converting_events(event: Event) -> Iterator[tuple[Event, Input, Input]]:
@@ -67,35 +70,36 @@ def _words(dtype: str, tag: str) -> str:
     return f"{dtype} {onednn_log.layout_in_words(tag) if tag else 'strided'}"
 
 
-def describe_copy(module: str, source: Input, target: Input, is_weight: bool) -> tuple[Conversion, int]:
+def describe_copy(site: Site, source: Input, target: Input, is_weight: bool) -> tuple[Conversion, int]:
     """A cast or copy as a row, and the bytes that it writes. One that does both counts as a cast."""
     tags = _tag(source), _tag(target)
     kind = "cast" if source.dtype != target.dtype else "copy"
     words = _words(source.dtype, tags[0]), _words(target.dtype, tags[1])
-    return Conversion(module, kind, "weight" if is_weight else "activation", *words, *tags), size_in_bytes(
-        target
-    )
+    role = "weight" if is_weight else "activation"
+    return Conversion(site.module, kind, role, *words, *tags, site.phase), size_in_bytes(target)
 
 
 def reorders(fast: nn.Module, call: Callable[[], object]) -> Iterator[tuple[Conversion, int, float]]:
     """Each reorder in oneDNN's log of one call, with its bytes and milliseconds."""
-    sites = [Site("")]
-    open_sites = [0]
+    sites = SiteLog()
 
     def around(site: Site, work: Callable[[], Any]) -> Any:
-        open_sites.append(len(sites))
-        sites.append(site)
-        onednn_log.mark(open_sites[-1])
         try:
-            return work()
+            with sites.inside(site) as number:
+                onednn_log.mark(number)
+                output = work()
         finally:
-            open_sites.pop()
-            onednn_log.mark(open_sites[-1])
+            onednn_log.mark(sites.open[-1])
+        if len(sites.open) == 1:
+            for node in trees.backward_nodes(*trees.named_tensors(output).values()):
+                if not hasattr(node, "variable"):
+                    node.register_prehook(partial(_mark, sites.add(sites.maker_of(_torch.node_number(node)))))
+        return output
 
     with onednn_log.recording() as log, sites_reported(fast, around):
         call()
     for mark, group in groupby(onednn_log.primitives(log), key=lambda entry: entry.mark):
-        site, entries = sites[mark or 0], list(group)
+        site, entries = sites.sites[mark or 0], list(group)
         sizes = {math.prod(shape) for shape in site.weights}
         for index, entry in enumerate(entries):
             if entry.kind != "reorder":
@@ -107,10 +111,18 @@ def reorders(fast: nn.Module, call: Callable[[], object]) -> Iterator[tuple[Conv
             # A weight's reorder comes before the primitive that reads it in that very layout.
             read_as = [reader.tensors.get(role) for role in ("wei", "bia")] if reader else []
             is_weight = ends[1] in read_as and (math.prod(shape) in sizes or ends[1] != _source_of(reader))
+            if site.phase == "backward" and math.prod(shape) in sizes:  # The weight's gradient, too.
+                is_weight = True
             words = [_words(name, tag) for (name, _), (_, tag) in zip(dtypes, ends, strict=True)]
             role = "weight" if is_weight else "activation"
-            row = Conversion(site.module, "reorder", role, words[0], words[1], ends[0][1], ends[1][1])
+            row = Conversion(
+                site.module, "reorder", role, words[0], words[1], ends[0][1], ends[1][1], site.phase
+            )
             yield row, math.prod(shape) * dtypes[1][1], entry.ms
+
+
+def _mark(number: int, _: object) -> None:
+    onednn_log.mark(number)
 
 
 def _source_of(reader: onednn_log.Primitive | None) -> tuple[str, str] | None:

@@ -6,15 +6,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from bf16lab import _onednn, trees
+from bf16lab import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
 from bf16lab.transforms.build import regions_of
+from bf16lab.transforms.training.trained import trained_state
 from bf16lab.transforms.twin import own_tensors
 
 
-def _held(fast: nn.Module) -> Iterator[Tensor]:
-    holders: list[object] = [list(region.store.values()) for region in regions_of(fast).attached]
+def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
+    regions = [] if trained_state(fast) else regions_of(fast).attached
+    holders = [more, *(list(region.store.values()) for region in regions)]
     for module in fast.modules():
         for tensor in own_tensors(module).values():
             holders += [tensor, vars(tensor)]  # A weight's attributes hold its converted copies.
@@ -25,14 +27,15 @@ def _held(fast: nn.Module) -> Iterator[Tensor]:
     return (part for part in trees.parts(holders) if isinstance(part, Tensor))
 
 
-def held_bytes(fast: nn.Module) -> int:
-    """The weights in all their forms: original, converted and packed."""
+def held_bytes(fast: nn.Module, more: object = ()) -> int:
+    """The weights in all their forms (original, converted and packed), and the tensors in `more`."""
     sizes: dict[int, int] = {}
-    for tensor in _held(fast):
-        if tensor.is_mkldnn:
-            sizes[id(tensor)] = _onednn.packed_bytes(tensor)
-        elif tensor.layout == torch.strided:
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    with _torch.plain_dispatch():
+        for tensor in _held(fast, more):
+            if tensor.is_mkldnn:
+                sizes[id(tensor)] = _onednn.packed_bytes(tensor)
+            elif tensor.layout == torch.strided:
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())
 
 

@@ -1,6 +1,7 @@
 """Where one call's time goes: each operator and each conversion, under the module that ran it."""
 
 import statistics
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.profiler import record_function
 
-from bf16lab.measure import conversions, work
+from bf16lab.measure import conversions, memory, work
 from bf16lab.measure.events import Event, as_trees, record
+from bf16lab.measure.sites import SiteLog
 from bf16lab.measure.taps import Site, sites_reported
 
 _SITE, _CALL = "bf16lab site ", "bf16lab call"
+_BACKWARD, _OPTIMIZER = "autograd::engine::evaluate_function", "Optimizer."
 
 
 class Op(NamedTuple):
@@ -30,8 +33,8 @@ class Op(NamedTuple):
 class _Call:
     """The rows of one profiled call."""
 
-    def __init__(self, root: Event, sites: list[Site]) -> None:
-        self.sites, self.origin_us = sites, root.start_us
+    def __init__(self, root: Event, log: SiteLog) -> None:
+        self.log, self.origin_us = log, root.start_us
         #: Calls, milliseconds, FLOPs and bytes.
         self.ops: dict[Op, list[float]] = defaultdict(lambda: [0, 0.0, 0, 0])
         #: Count, bytes and milliseconds.
@@ -44,18 +47,27 @@ class _Call:
 
     def _visit(self, events: list[Event], site: Site, unclaimed: Counter[tuple[int, ...]]) -> None:
         main = max(events, key=lambda event: event.duration_us, default=None)
+        maker = site._replace(phase="backward")
         for event in events:
-            if event.name.startswith(_SITE):
-                inner = self.sites[int(event.name.removeprefix(_SITE))]
+            if event.name.startswith(_BACKWARD):
+                # Adding to `.grad` has no number, and comes straight after the node that made the gradient.
+                if "Sequence number" in event.details:
+                    maker = self.log.maker_of(event.details["Sequence number"])
+                self._span(f"{maker.module} backward", "module", event)
+                self._visit(event.children, maker, Counter(maker.weights))
+            elif event.name.startswith(_OPTIMIZER):
+                self._span(event.name, "module", event)
+                self._visit(event.children, Site("", phase="optimizer"), unclaimed)
+            elif event.name.startswith(_SITE):
+                inner = self.log.sites[int(event.name.removeprefix(_SITE))]._replace(phase=site.phase)
                 if inner.title.startswith("cpp_fused"):
-                    self._add(
-                        Op("", work.kernel_name(inner.title), "elementwise", "", ""), event, event.duration_us
-                    )
+                    op = Op("", work.kernel_name(inner.title), "elementwise", "", "", phase=site.phase)
+                    self._add(op, event, event.duration_us)
                     continue
                 if inner.module != site.module:
                     self._span(inner.module, "module", event)
                 self._visit(event.children, inner, Counter(inner.weights))
-            elif "::" in event.name:
+            elif "::" in event.name and not event.name.startswith("torch::autograd"):
                 self._operator(event, site, unclaimed, site.title if event is main else "")
             else:  # A range that the model or the compiler opened.
                 self._visit(event.children, site, unclaimed)
@@ -66,11 +78,18 @@ class _Call:
         nested = list(conversions.converting_events(event))
         for inner, source, target in nested:
             # Each weight is converted once a call, so an activation of the same shape is not taken for it.
-            is_weight = unclaimed[source.shape] > 0
+            is_weight = unclaimed[source.shape] > 0 or site.phase == "optimizer"
             unclaimed[source.shape] -= source.dtype != target.dtype
-            row, written = conversions.describe_copy(site.module, source, target, is_weight)
+            row, written = conversions.describe_copy(site, source, target, is_weight)
             _accumulate(self.conversions[row], 1, written, inner.duration_us / 1e3)
-            op = Op(site.module, f"{row.tensor} {row.kind}", "conversion", _shapes([source]), target.dtype)
+            op = Op(
+                site.module,
+                f"{row.tensor} {row.kind}",
+                "conversion",
+                _shapes([source]),
+                target.dtype,
+                phase=site.phase,
+            )
             self._add(op, inner, inner.duration_us, 0, written + work.size_in_bytes(source))
             own_us -= inner.duration_us
         if nested and name in ("to", "contiguous", "clone", "copy", "to_copy", "type_as"):
@@ -78,7 +97,9 @@ class _Call:
         kind = work.kind_of(name)
         shapes = _shapes(work.innermost(event).tensors)
         covers = site.covers if title or kind == "embedding" else ()
-        op = Op(site.module, title or name, kind, shapes, work.dtype_that_ran(event, kind), covers)
+        op = Op(
+            site.module, title or name, kind, shapes, work.dtype_that_ran(event, kind), covers, site.phase
+        )
         self._add(op, event, own_us, *work.amounts(event, kind))
 
     def _add(self, op: Op, event: Event, own_us: float, flops: int = 0, moved: int = 0) -> None:
@@ -108,11 +129,10 @@ def profile(
     fast: nn.Module, call: Callable[[], object], repeats: int, *, reorders: bool = True
 ) -> dict[str, Any]:
     """The rows of `ops` and `conversions`, each the median of `repeats` calls, and one call's timeline."""
-    sites: list[Site] = []
+    log = SiteLog()
 
     def around(site: Site, run: Callable[[], Any]) -> Any:
-        sites.append(site)
-        with record_function(f"{_SITE}{len(sites) - 1}"):
+        with log.inside(site) as number, record_function(f"{_SITE}{number}"):
             return run()
 
     def calls() -> None:
@@ -122,7 +142,7 @@ def profile(
 
     with sites_reported(fast, around):
         events = as_trees(record(calls, record_shapes=True))
-    profiled = [_Call(event, sites) for event in events if event.name == _CALL]
+    profiled = [_Call(event, log) for event in events if event.name == _CALL]
     # The log slows the kernels that write it, so reorders get calls of their own.
     logs: list[dict[conversions.Conversion, list[float]]] = []
     for _ in range(min(repeats, 5) if reorders else 0):
@@ -136,3 +156,11 @@ def profile(
         + _median_rows(logs, amounts),
         "timeline": profiled[-1].timeline,
     }
+
+
+def profile_with_memory(fast: nn.Module, call: Callable[[], object], held_bytes: int) -> dict[str, Any]:
+    """`profile`, of as many calls as fit in about half a second, and `peak_mb`."""
+    start = time.perf_counter()
+    peak = held_bytes + memory.transient_bytes(call)
+    repeats = max(1, min(15, int(0.6 / (time.perf_counter() - start))))
+    return {"peak_mb": peak / 2**20, **profile(fast, call, repeats)}

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
+from bf16lab import _torch
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.build import regions_of
 from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.compiled import Compiled
 from bf16lab.transforms.graph.nodes import last_uses, substituted
 from bf16lab.transforms.graph.program import Program
+from bf16lab.transforms.training.trained import trained_state
 from bf16lab.transforms.twin import python_modules
 
 #: Takes a module's path and forward, then the call's arguments, and returns the call's result.
@@ -88,6 +90,7 @@ class Site(NamedTuple):
     #: For a graph node: what it does beyond its operator's name, and the other modules whose work it does.
     title: str = ""
     covers: tuple[str, ...] = ()
+    phase: str = "forward"
 
 
 @contextmanager
@@ -112,11 +115,16 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
     def kernel_tap(name: str, kernel: Forward, /, *args: Any) -> Any:
         return around(Site("", title=name), lambda: kernel(*args))
 
-    compiled = compiled_of(fast)
+    compiled, trained = compiled_of(fast), trained_state(fast)
+    namespaces = compiled.namespaces if compiled else []
     with ExitStack() as stack:
-        stack.enter_context(tapped_modules(fast, module_tap))
-        stack.enter_context(tapped_graphs(fast, partial(step_through, step=step)))
-        for namespace in compiled.namespaces if compiled else []:
+        if trained and trained.compiling:  # A tap on a module would make it compile again.
+            namespaces = _torch.generated_namespaces()
+        else:
+            stack.enter_context(tapped_modules(fast, module_tap))
+        if not trained:
+            stack.enter_context(tapped_graphs(fast, partial(step_through, step=step)))
+        for namespace in namespaces:
             kernels = {name: value for name, value in namespace.items() if name.startswith("cpp_fused")}
             stack.callback(namespace.update, kernels)
             namespace.update({name: partial(kernel_tap, name, kernel) for name, kernel in kernels.items()})

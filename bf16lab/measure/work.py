@@ -13,7 +13,7 @@ _KINDS = {
     "norm": r"_norm|^norm",
     "embedding": r"embedding",
     "pooling": r"pool",
-    "activation": r"relu|gelu|silu|sigmoid|tanh|softmax|swish|^elu|mish",
+    "activation": r"relu|threshold|gelu|silu|sigmoid|tanh|softmax|swish|^elu|mish",
     "data movement": r"^(cat|stack|index|gather|scatter|copy|clone|repeat|pad|constant_pad|roll|flip)",
     "view": r"^(view|reshape|flatten|unflatten|transpose|t$|permute|(un)?squeeze|select|slice|split|chunk|expand"
     r"|unbind|narrow|alias|detach|as_strided|contiguous|to$|dropout|empty|item|reinterpret)",
@@ -83,6 +83,13 @@ def _arithmetic(event: Event) -> tuple[int, int] | None:
         query, key, value = shapes[:3]
         rows = math.prod(query[:-1])
         return rows * key[-2] * (query[-1] + value[-1]), rows * value[-1]
+    if name == "convolution_backward" and len(shapes) >= 3:
+        *options, wanted = event.details["Concrete Inputs"]
+        results = [
+            shape for shape, flag in zip(shapes[1:3], wanted.split(","), strict=False) if "True" in flag
+        ]
+        products = math.prod(shapes["True" in options]) * math.prod(shapes[2][1:])
+        return products * len(results), sum(map(math.prod, results))
     if name in ("convolution", "conv") and len(event.literals) >= 3:
         return _conv_arithmetic(event, shapes)
     return None

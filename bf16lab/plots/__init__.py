@@ -3,13 +3,17 @@
 from bf16lab.plots.error import error_by_depth, exponents, spacing, tradeoff
 from bf16lab.plots.speed import speedup, waterfall
 from bf16lab.plots.time import conversions, icicle, op_time, roofline
+from bf16lab.plots.training import convergence, gradient_error, phases
 
 __all__ = [
+    "convergence",
     "conversions",
     "error_by_depth",
     "exponents",
+    "gradient_error",
     "icicle",
     "op_time",
+    "phases",
     "roofline",
     "spacing",
     "speedup",

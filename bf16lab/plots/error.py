@@ -11,19 +11,6 @@ from bf16lab.measure.activations import HIGHEST_EXPONENT, LOWEST_EXPONENT
 from bf16lab.plots import style
 from bf16lab.plots.style import Figure
 
-_LOG = {"type": "log", "exponentformat": "power", "dtick": 1}
-
-
-def _caveat(table: pd.DataFrame) -> str:
-    return str(table["caveat"].iloc[0]) if len(table) else ""
-
-
-def _decades(table: pd.DataFrame) -> list[float]:
-    """Whole powers of ten around the values, so that a log axis always has labels."""
-    powers = [math.log10(value) for value in table.to_numpy(float).flat if 0 < value < math.inf] or [0]
-    top = math.floor(max(powers)) + 1
-    return [max(math.floor(min(powers)), top - 5) - 0.05, top + 0.05]
-
 
 def error_by_depth(errors: pd.DataFrame) -> Figure:
     """`study.errors` in the order in which modules finish: accumulated as a line, local as dots."""
@@ -57,10 +44,10 @@ def error_by_depth(errors: pd.DataFrame) -> Figure:
         x={"title": "share of the module calls finished", "ticksuffix": "%"},
         y={
             "title": "relative L2 error",
-            **_LOG,
-            "range": _decades(errors[["local_error", "accumulated_error"]]),
+            **style.LOG,
+            "range": style.decades(errors[["local_error", "accumulated_error"]]),
         },
-        caveat=_caveat(errors),
+        caveat=style.caveat(errors),
         annotations=flags,
         shapes=[style.rule("x", flag["x"], color=style.RED) for flag in flags],
     )
@@ -114,7 +101,7 @@ def exponents(errors: pd.DataFrame) -> Figure:
             "showgrid": False,
         },
         y={"title": "magnitude, as a power of 2"},
-        caveat=_caveat(errors),
+        caveat=style.caveat(errors),
         annotations=notes,
         shapes=[style.rule("y", math.log2(at), color=style.RED) for at in limits.values()]
         if len(rows)
@@ -144,9 +131,9 @@ def tradeoff(tried: pd.DataFrame, budget: float, metric: str = "error") -> Figur
     return style.figure(
         "Speed against error; the line is the budget",
         traces,
-        x={"title": style.text(metric), **_LOG},
+        x={"title": style.text(metric), **style.LOG},
         y={"title": "speedup over FP32 eager", "rangemode": "tozero"},
-        caveat=_caveat(tried),
+        caveat=style.caveat(tried),
         shapes=[style.rule("x", min(max(budget, low), high), color=style.RED)],
         legend={"orientation": "v"},
     )
@@ -166,7 +153,7 @@ def spacing(table: pd.DataFrame) -> Figure:
         }
         for (name, part), shade in zip(table.groupby("format", sort=False), shades, strict=False)
     ]
-    x = {"title": "magnitude", **_LOG, "dtick": 2}
+    x = {"title": "magnitude", **style.LOG, "dtick": 2}
     return style.figure(
-        "Spacing against magnitude", traces, x=x, y={"title": "gap, as a share of the number", **_LOG}
+        "Spacing against magnitude", traces, x=x, y={"title": "gap, as a share of the number", **style.LOG}
     )

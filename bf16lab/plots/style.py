@@ -1,10 +1,13 @@
 """The look that all figures share. It reads on a light page and on a dark one."""
 
 import html
+import json
+import math
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
+import pandas as pd
 import plotly.graph_objects as go
 
 from bf16lab.recipe import Recipe
@@ -19,6 +22,11 @@ BLUE, GREEN, ORANGE, RED, SKY, PINK = "#0072b2", "#009e73", "#e69f00", "#d55e00"
 _OTHERS = ("#6f63c4", "#44aa99", "#999933", "#cc6677", "#aa4499", "#b5713f", "#4f9d55", "#6699cc")
 _LADDER = (GREY, SKY, RED, ORANGE, PINK, GREEN, BLUE)
 _FIXED = {recipe.label: colour for recipe, colour in zip((Recipe(), *STANDARD_LADDER), _LADDER, strict=True)}
+_FIXED |= {"bf16 split": GREEN, "bf16 plain": RED, "fp16": BLUE, "fp16 unscaled": PINK}
+_FIXED |= {"fp32 channels_last": SKY, "bf16 channels_last split": GREEN}
+
+AXIS: dict[str, Any] = {"gridcolor": GRID, "zeroline": False, "ticklabelstandoff": 5, "automargin": True}
+LOG = {"type": "log", "exponentformat": "power", "dtick": 1}
 
 
 class Figure(go.Figure):
@@ -37,6 +45,15 @@ class Figure(go.Figure):
 
     def write_html(self, *args: Any, **options: Any) -> Any:
         return self._with_config("write_html", *args, **options)
+
+    def show_in(self, handle: Any) -> Any:
+        """In a notebook, replace what an earlier call showed. Pass None first, and then what was returned."""
+        from IPython.display import DisplayHandle
+
+        bundle = {"application/vnd.plotly.v1+json": json.loads(self.to_json()) | {"config": CONFIG}}
+        shown = handle or DisplayHandle()  # type: ignore[no-untyped-call]
+        (shown.update if handle else shown.display)(bundle, raw=True)
+        return shown
 
     def _ipython_display_(self) -> None:
         self.show()
@@ -65,6 +82,17 @@ def category_axis(labels: list[str], most: int = 46) -> dict[str, Any]:
     return {"tickvals": list(range(len(labels))), "ticktext": texts(short), "range": span, "showgrid": False}
 
 
+def caveat(table: pd.DataFrame) -> str:
+    return str(table["caveat"].iloc[0]) if len(table) else ""
+
+
+def decades(table: pd.DataFrame) -> list[float]:
+    """Whole powers of ten around the values, so that a log axis always has labels."""
+    powers = [math.log10(value) for value in table.to_numpy(float).flat if 0 < value < math.inf] or [0]
+    top = math.floor(max(powers)) + 1
+    return [max(math.floor(min(powers)), top - 5) - 0.05, top + 0.05]
+
+
 def rule(axis: str, at: float, **line: Any) -> dict[str, Any]:
     """A line right across the plot, at a value of the "x" or "y" axis."""
     other = "y" if axis == "x" else "x"
@@ -83,13 +111,7 @@ def figure(
     **layout: Any,
 ) -> Figure:
     """`rows` sets the height of a horizontal bar chart. Without traces, the figure says that it is empty."""
-    axis = {
-        "gridcolor": GRID,
-        "zeroline": False,
-        "ticklabelstandoff": 5,
-        "automargin": True,
-        "visible": bool(traces),
-    }
+    axis = AXIS | {"visible": bool(traces)}
     base = {
         "template": "none",
         "title": {"text": f"{title} ({text(caveat)})" if caveat else title, "x": 0.01, "font": {"size": 14}},

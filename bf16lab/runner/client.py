@@ -16,8 +16,9 @@ import torch
 
 from bf16lab.messages import brief, require_count, unknown
 from bf16lab.runner import transport
+from bf16lab.runner.base import BaseBench
+from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import WorkerLostError, WorkerProcess
-from bf16lab.runner.search import SearchBench
 from bf16lab.turns import CancelledError, exclusive_turn
 from bf16lab.workloads import Workload
 
@@ -36,8 +37,11 @@ class Settings:
     isa: str | None = None
     #: Seconds after which a request is taken to hang.
     timeout: float = 1200.0
+    task: str = "inference"
 
     def __post_init__(self) -> None:
+        if self.task not in BENCHES:
+            raise unknown("task", self.task, BENCHES)
         if self.threads is not None:
             require_count("threads", self.threads)
         if self.isa is not None and self.isa not in ISA_CAPS:
@@ -118,10 +122,15 @@ class Session:
                 f"Expected a Workload, not {type(workload).__name__}. "
                 "Make one with load_workload(name) or Workload(model, args=(x,))."
             )
+        if settings.task == "training" and workload.loss is None:
+            raise ValueError(
+                f"{workload.name} has no loss to train with. "
+                "Give Workload(model, args, target=labels, loss=lambda output, target: ...)."
+            )
         self.workload, self.settings, self.cancel = workload, settings, cancel or threading.Event()
         self.threads = settings.threads or torch.get_num_threads()
         self.notes: list[str] = []
-        self.local: SearchBench | None = None
+        self.local: BaseBench | None = None
         self.parcel: transport.Parcel | None = None
 
     def __enter__(self) -> "Session":
@@ -147,7 +156,7 @@ class Session:
         except Exception as error:
             self._stay_here(brief(error))
             return
-        self.identity = self.parcel.digest(), self.settings.device, self.threads
+        self.identity = self.parcel.digest(), self.settings.device, self.threads, self.settings.task
         sources, started_with = _source_times(), (self.settings.environment(), Path.cwd())
         edited = any(_Shared.sources.get(path, changed) != changed for path, changed in sources.items())
         if edited or started_with != _Shared.started_with:
@@ -161,7 +170,7 @@ class Session:
         self.notes.append(f"Measured in this process, since the model cannot be sent to a worker ({reason}).")
 
     def request(self, method: str, *args: Any) -> Any:
-        """Call a method of `SearchBench`. Raises TrialError or CancelledError."""
+        """Call a method of the task's bench. Raises TrialError or CancelledError."""
         self._check()
         if self.parcel is not None:
             if _Shared.worker is None or not _Shared.worker.alive:
@@ -169,13 +178,13 @@ class Session:
                 _Shared.worker = WorkerProcess(self.settings.environment())
             if _Shared.loaded != self.identity:
                 _Shared.loaded = None
-                self._remote("load", (self.settings.device,), self.parcel)
+                self._remote("load", (self.settings.device, self.settings.task), self.parcel)
                 _Shared.loaded = self.identity if self.parcel else None
         if self.parcel is not None:
             return self._remote(method, args)
         with self._here():
             if self.local is None:
-                self.local = SearchBench(self.workload, self.settings.device, owned=False)
+                self.local = BENCHES[self.settings.task](self.workload, self.settings.device, owned=False)
                 self.local.check = self._check
             return getattr(self.local, method)(*args)
 

@@ -12,8 +12,8 @@ import torch
 
 from bf16lab.messages import brief
 from bf16lab.runner import transport
+from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL
-from bf16lab.runner.search import SearchBench
 from bf16lab.turns import CancelledError, exclusive_turn
 
 
@@ -54,7 +54,9 @@ def main(reply_descriptor: int) -> None:
             torch.set_num_threads(threads)
             with exclusive_turn(check):
                 if method == "load":
-                    bench = SearchBench(*args, owned=True)
+                    workload, device, task = args
+                    bench = BENCHES[task](workload, device, owned=True)
+                    del workload
                     bench.check = check
                 result = None if method == "load" else getattr(bench, method)(*args)
             reply = transport.pack(("ok", result))

@@ -1,10 +1,9 @@
 """A study as text and as HTML. Everything that a user named is escaped."""
 
 import math
-from html import escape
 from typing import TYPE_CHECKING, Any
 
-from bf16lab.messages import as_columns, as_html_table, figure
+from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, figure
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study
@@ -14,13 +13,26 @@ def heading(study: "Study") -> str:
     workload, machine = study.workload, study.machine
     cap = f", capped at {machine.isa_cap}" if machine.isa_cap else ""
     device = machine.device(workload.device).name
-    return f"{workload.name} ({workload.inputs}) on {device}, {machine.threads} threads{cap}"
+    doing = "Training " if workload.task == "training" else ""
+    return f"{doing}{workload.name} ({workload.inputs}) on {device}, {machine.threads} threads{cap}"
 
 
 def _cells(study: "Study") -> list[list[str]]:
     workload = study.workload
     error = f"error ({workload.caveat})" if workload.caveat else "error"
-    table = [["recipe", "ms", "speedup", "interval", error, workload.metric or "", "set-up s", "peak MB"]]
+    table = [
+        [
+            "recipe",
+            "ms",
+            "speedup",
+            "interval",
+            error,
+            "gradient error",
+            workload.metric or "",
+            "set-up s",
+            "peak MB",
+        ]
+    ]
     row: Any
     for index, row in enumerate(study.summary.itertuples()):
         timed = not math.isnan(row.speedup)
@@ -31,6 +43,7 @@ def _cells(study: "Study") -> list[list[str]]:
                 f"{row.speedup:.2f}x" if timed else "",
                 f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" if timed and index else "",
                 figure(row.error, 2),
+                figure(getattr(row, "gradient_error", math.nan), 2),
                 figure(row.task_metric, 4),
                 figure(row.setup_s, 2),
                 figure(row.peak_mb),
@@ -58,15 +71,6 @@ def as_text(study: "Study") -> str:
     return "\n".join([heading(study), *as_columns(_cells(study)), *remarks])
 
 
-def bullets(texts: list[str], style: str = "") -> str:
-    items = "".join(f"<li>{escape(text)}</li>" for text in texts)
-    return f'<ul style="margin:6px 0;line-height:1.45;{style}">{items}</ul>' if texts else ""
-
-
 def as_html(study: "Study") -> str:
-    # The classes keep MathJax from typesetting a name with dollar signs.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(heading(study))}</b>'
-        f"{as_html_table(_cells(study))}"
-        f"{bullets(study.findings)}{bullets(_notes(study), 'opacity:.7;font-size:90%')}</div>"
-    )
+    parts = as_html_table(_cells(study)), bullets(study.findings), bullets(_notes(study), faint=True)
+    return as_html_card(heading(study), *parts)

@@ -15,7 +15,7 @@ from bf16lab.recipe import Recipe
 from bf16lab.study.records import Subject, Trial
 
 FORMAT = "bf16lab-study"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 256 << 20
 
 
@@ -72,6 +72,18 @@ def encode(created: str, workload: Subject, machine: Machine, trials: list[Trial
     return text
 
 
+def _add_training(document: dict[str, Any]) -> None:
+    document["workload"]["task"] = "inference"
+    for trial in document["trials"]:
+        trial |= {"phases_ms": {}, "gradient_error": math.nan, "gradients": []}
+        for row in trial["conversions"]:
+            row["phase"] = "forward"
+
+
+#: Each changes a document of one version, from 1 up, into the next.
+_MIGRATIONS = [_add_training]
+
+
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The arguments of `Study`."""
     source = Path(path).expanduser()
@@ -83,12 +95,14 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is not a study, or is cut short: it is not valid JSON ({error}).") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f"{path} is JSON, but not a bf16lab study.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} is in study format {document.get('version')!r}, and this bf16lab reads up to {VERSION}. "
             "Upgrade bf16lab to open it."
         )
     try:
+        for migrate in _MIGRATIONS[int(document["version"]) - 1 :]:
+            migrate(document)
         machine = document["machine"]
         machine["devices"] = tuple(Device(**entry) for entry in machine["devices"])
         machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])

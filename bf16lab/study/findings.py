@@ -29,9 +29,16 @@ def _marked(study: "Study") -> str:
     return f" (on {study.workload.caveat})" if study.workload.caveat else ""
 
 
+def _training(study: "Study") -> bool:
+    return study.workload.task == "training"
+
+
 def _verdict(study: "Study") -> Iterator[str]:
     rows = _measured(study)
     rows = rows[rows["error"] < math.inf]
+    if _training(study):  # Speed is no reason to choose a recipe that does not learn as FP32 does.
+        exact = [study.recipes[label].update != "plain" for label in rows.index]
+        rows = rows[(rows["gradient_error"] < math.inf) & pd.Series(exact, rows.index, dtype=bool)]
     if rows.empty:
         return
     best, baseline = rows.iloc[0], study.labels[0]
@@ -47,11 +54,12 @@ def _verdict(study: "Study") -> Iterator[str]:
 
 def _emulation(study: "Study") -> Iterator[str]:
     for precision in dict.fromkeys(recipe.precision for recipe in study.recipes.values()):
+        quicker = Recipe(layout="channels_last") if _training(study) else BEST_FP32
         own, fp32 = (study.machine.capability(name, study.workload.device) for name in (precision, "fp32"))
         if own and fp32 and own.support == "emulated" and own.gflops and fp32.gflops:
             yield (
                 f"{precision.upper()} is emulated on this device: a matmul reaches {own.gflops:.0f} GFLOP/s against "
-                f"{fp32.gflops:.0f} in FP32. The error figures still hold; for speed, try {BEST_FP32!r}."
+                f"{fp32.gflops:.0f} in FP32. The error figures still hold; for speed, try {quicker!r}."
             )
 
 
@@ -80,7 +88,7 @@ def _overheads(study: "Study") -> Iterator[str]:
         (
             "Weight reorders",
             weight & (table["kind"] == "reorder"),
-            lambda r: r.fusion in ("none", "fold"),
+            lambda r: r.fusion in ("none", "fold") and not _training(study),
             'fusion="graph" packs the weights once',
         ),
         (
@@ -134,7 +142,7 @@ def _overflow(study: "Study") -> Iterator[str]:
 def _hidden_damage(study: "Study") -> Iterator[str]:
     table = study.outputs.dropna(subset=["top1", "relative"])
     hidden = table[(table["top1"] > 0) & (table["relative"] < 0.02)]
-    if not hidden.empty:
+    if not (hidden.empty or _training(study)):
         row = hidden.sort_values("top1").iloc[-1]
         yield (
             f"Under {row['recipe']}, {row['top1']:.1%} of top-1 choices change{_marked(study)}, although the relative "
@@ -142,7 +150,28 @@ def _hidden_damage(study: "Study") -> Iterator[str]:
         )
 
 
-_FINDERS = (_verdict, _emulation, _overflow, _kernel_share, _overheads, _layout_exits, _hidden_damage)
+def _broken_gradients(study: "Study") -> Iterator[str]:
+    sums = study.gradients.groupby("recipe", sort=False)[["flushed", "nonzero", "nonfinite"]].sum()
+    row: Any
+    for row in sums.itertuples():
+        recipe = study.recipes[row.Index]
+        advice = "loss_scaling=True" if not recipe.loss_scaling else 'precision="bf16"'
+        if recipe.precision == "fp16" and row.nonfinite:
+            yield f'Under {row.Index}, {row.nonfinite:,} gradient values overflow; try precision="bf16".'
+        elif recipe.precision == "fp16" and row.flushed > 0.01 * row.nonzero:
+            yield f"Under {row.Index}, {row.flushed / row.nonzero:.0%} of the gradients flush to zero; try {advice}."
+
+
+_FINDERS = (
+    _verdict,
+    _emulation,
+    _overflow,
+    _broken_gradients,
+    _kernel_share,
+    _overheads,
+    _layout_exits,
+    _hidden_damage,
+)
 
 
 def findings(study: "Study") -> list[str]:

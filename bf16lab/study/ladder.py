@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pandas as pd
 
-from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
+from bf16lab.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
 
 _PRECAST = Recipe(precision="bf16")
 
@@ -22,6 +22,11 @@ ROUTES: dict[str, dict[str, Recipe]] = {
     },
 }
 STANDARD_LADDER = (BEST_FP32, *list(ROUTES["precision first"].values())[1:])
+TRAINING_LADDER = (
+    Recipe(layout="channels_last"),
+    *list(ROUTES["precision first"].values())[1:4],
+    replace(TRAINING_BF16, update="split"),
+)
 
 
 def waterfall(summary: pd.DataFrame) -> pd.DataFrame:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from bf16lab.messages import randomness
 from bf16lab.recipe import Recipe
 
 Rows = list[dict[str, Any]]
@@ -15,6 +16,7 @@ class Subject:
 
     name: str
     inputs: str
+    task: str = "inference"
     device: str
     random_weights: bool
     random_inputs: bool
@@ -27,8 +29,7 @@ class Subject:
     @property
     def caveat(self) -> str:
         """What must be said beside any error figure."""
-        marks = [what for what in ("weights", "inputs") if getattr(self, f"random_{what}")]
-        return f"random {' and '.join(marks)}" if marks else ""
+        return randomness(self.random_weights, self.random_inputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,5 +52,9 @@ class Trial:
     ops: Rows = field(default_factory=list)
     conversions: Rows = field(default_factory=list)
     errors: Rows = field(default_factory=list)
+    #: For training: the median time of each phase, and the gradients' error, in all and by parameter.
+    phases_ms: dict[str, float] = field(default_factory=dict)
+    gradient_error: float = math.nan
+    gradients: Rows = field(default_factory=list)
     #: One call, as (name, category, start, duration) in microseconds.
     timeline: list[list[Any]] = field(default_factory=list)

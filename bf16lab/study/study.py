@@ -66,7 +66,12 @@ class Study:
     @cached_property
     def errors(self) -> pd.DataFrame:
         """The error and range of each module call."""
-        return tables.with_caveat(tables.stacked(self._trials, "errors"), self.workload)
+        return tables.with_caveat(tables.errors(self._trials), self.workload)
+
+    @cached_property
+    def gradients(self) -> pd.DataFrame:
+        """For training: the error of each parameter's gradient."""
+        return tables.with_caveat(tables.gradients(self._trials), self.workload)
 
     @cached_property
     def outputs(self) -> pd.DataFrame:

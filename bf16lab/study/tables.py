@@ -2,18 +2,21 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Mapping
 
 import pandas as pd
 
+from bf16lab.measure.step import PHASES, total_error
 from bf16lab.measure.timing import Speedup, speedup
-from bf16lab.study.records import Subject, Trial
+from bf16lab.study.records import Rows, Subject, Trial
 
 Trials = Mapping[str, Trial]
 
 COLUMNS = {
     "ops": "module op phase kind shapes dtype calls self_ms flops bytes covers",
-    "conversions": "module kind tensor source target source_tag target_tag count bytes ms",
+    "conversions": "module kind tensor source target source_tag target_tag count bytes ms phase",
+    "gradients": "module parameter norm distance nonzero flushed nonfinite",
     "errors": "module call local_error accumulated_error max_abs overflow underflow nonfinite first_nonfinite "
     "dtype fused_with exponents",
     "outputs": "output relative centred max_abs cosine kl top1 ranks nonfinite",
@@ -32,6 +35,8 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
         notes = [*trial.notes, *(workload.notes if index == 0 else [])]
         if workload.caveat and trial.status == "ok":
             notes.append(f"Error is on {workload.caveat}.")
+        training = {f"{phase}_ms": trial.phases_ms.get(phase, math.nan) for phase in PHASES}
+        training["gradient_error"] = trial.gradient_error
         rows.append(
             {
                 "recipe": label,
@@ -42,6 +47,7 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
                     name: float(getattr(trial, name))
                     for name in ("error", "task_metric", "setup_s", "peak_mb")
                 },
+                **(training if workload.task == "training" else {}),
                 "notes": " ".join(notes),
             }
         )
@@ -68,6 +74,25 @@ def conversions(trials: Trials) -> pd.DataFrame:
     table["channels_last"] = ""
     table.loc[activation & before & ~after, "channels_last"] = "leaves"
     table.loc[activation & after & ~before, "channels_last"] = "enters"
+    return table
+
+
+def gradients(trials: Trials) -> pd.DataFrame:
+    table = stacked(trials, "gradients")
+    table.insert(3, "error", [total_error([row]) for trial in trials.values() for row in trial.gradients])
+    return table
+
+
+def errors(trials: Trials) -> pd.DataFrame:
+    """In training, each row also has the error of the gradients of the module's own parameters."""
+    table = stacked(trials, "errors")
+    own: dict[tuple[str, str], Rows] = defaultdict(list)
+    for label, trial in trials.items():
+        for row in trial.gradients:
+            own[label, row["module"]].append(row)
+    if own:
+        keys = zip(table["recipe"], table["module"], strict=True)
+        table["gradient_error"] = [total_error(own[key]) if key in own else math.nan for key in keys]
     return table
 
 

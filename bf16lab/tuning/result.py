@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab.messages import as_columns, as_html_table, figure
+from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, figure
 from bf16lab.recipe import Recipe
 from bf16lab.study import Study
 
@@ -86,9 +86,9 @@ class Tuning:
 
     def _repr_html_(self) -> str:
         title, rows = self._parts()
-        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
-        body = f"<b>{escape(title)}</b>{as_html_table(rows)}<ul>{notes}</ul><pre>{escape(self.code)}</pre>"
-        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+        return as_html_card(
+            title, as_html_table(rows), bullets(self.notes), f"<pre>{escape(self.code)}</pre>"
+        )
 
 
 def meets(scores: tuple[float, float], budget: float) -> bool:

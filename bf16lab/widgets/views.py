@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from bf16lab import plots
-from bf16lab.messages import figure
+from bf16lab.messages import bullets, figure
 from bf16lab.plots.style import Figure
 from bf16lab.study import Study
-from bf16lab.study.display import bullets, heading
+from bf16lab.study.display import heading
 from bf16lab.widgets.parts import problem
 
 
@@ -56,7 +56,7 @@ def verdict(study: Study, label: str) -> str:
 
 def remarks(study: Study, label: str) -> str:
     trial = study.trials[study.labels.index(label)]
-    notes = bullets([*study.workload.notes, *trial.notes], "opacity:.7")
+    notes = bullets([*study.workload.notes, *trial.notes], faint=True)
     return f"{bullets(study.findings)}{notes}<pre>{escape(trial.recipe.code)}</pre>"
 
 

@@ -41,6 +41,7 @@ class Sample:
 
 SAMPLES = {
     "digits": Sample("digits", 64, "Small CNN, trained on handwritten digits"),
+    "tiny-gpt": Sample("gpt", 16, "Two-layer transformer on bytes of text"),
     "resnet18": Sample("resnet", 1, "ResNet-18"),
     "bert-small": Sample("bert", 1, "BERT with 4 layers"),
     "resnet50": Sample("resnet", 1, "ResNet-50"),

@@ -1,6 +1,7 @@
 """A small CNN, really trained, so that there is a true accuracy to lose."""
 
 from collections import OrderedDict
+from functools import partial
 
 import torch
 from sklearn.datasets import load_digits
@@ -53,9 +54,22 @@ def _train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int = 4) ->
 def load(request: Request) -> Workload:
     """Every full batch of the held-out images is scored, since they cost next to nothing."""
     request.refuse("data", "length", "table_rows")
-    training, (images, labels) = split()
+    training, held_out = split()
     model = network()
+    untrained = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     _train(model, *training)
-    rows = torch.arange(max(1, len(images) // request.batch) * request.batch) % len(images)
-    batches = [Batch((images[part],), target=labels[part]) for part in rows.split(request.batch)]
-    return Workload.of(model, batches, loss=tasks.cross_entropy, metric=tasks.accuracy)
+    shuffled = torch.randperm(len(training[0]))
+    return Workload.of(
+        model,
+        _batches(*held_out, request.batch),
+        loss=tasks.cross_entropy,
+        metric=tasks.accuracy,
+        optimizer=partial(torch.optim.SGD, lr=0.02, momentum=0.9),
+        train_batches=_batches(training[0][shuffled], training[1][shuffled], request.batch),
+        initial_weights=untrained,
+    )
+
+
+def _batches(images: Tensor, labels: Tensor, size: int) -> list[Batch]:
+    rows = torch.arange(max(1, len(images) // size) * size) % len(images)
+    return [Batch((images[part],), target=labels[part]) for part in rows.split(size)]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 
 from bf16lab import trees
+from bf16lab.messages import randomness
 
 
 @dataclass(repr=False, eq=False)
@@ -36,6 +38,11 @@ class Workload:
     batches: Sequence[Any] = ()
     #: `loss(output, target)`, for training.
     loss: Callable[[Any, Any], Tensor] | None = None
+    #: Makes an optimizer from a list of parameters.
+    optimizer: Callable[[Any], optim.Optimizer] = field(default_factory=lambda: partial(optim.SGD, lr=1e-3))
+    #: For `converge`: the batches to learn from, and a state dict to start from instead of the model's own.
+    train_batches: Sequence[Any] = ()
+    initial_weights: dict[str, Tensor] | None = None
     #: `metric(output, target)`, such as accuracy. It is averaged over the batches that have labels.
     metric: Callable[[Any, Any], float] | None = None
     #: Set these for stand-ins. Every error figure then says so.
@@ -49,6 +56,9 @@ class Workload:
         self.args, self.kwargs = trees.as_call(self.args, self.kwargs)
         self.name = self.name or type(self.model).__name__
         self.batches = [_as_batch(batch) for batch in self.batches]
+        self.train_batches = [_as_batch(batch) for batch in self.train_batches]
+        if not callable(self.optimizer):
+            raise TypeError("optimizer must make one from parameters, as in lambda weights: AdamW(weights).")
 
     @classmethod
     def of(cls, model: nn.Module, batches: Sequence[Batch], **options: Any) -> "Workload":
@@ -61,6 +71,10 @@ class Workload:
         return [Batch(self.args, self.kwargs, self.target), *self.batches]
 
     @property
+    def metric_name(self) -> str | None:
+        return self.metric and getattr(self.metric, "__name__", "metric").replace("<lambda>", "metric")
+
+    @property
     def inputs(self) -> str:
         """The example's shapes, in words."""
         tensors = trees.named_tensors({**dict(enumerate(self.args)), **self.kwargs}).items()
@@ -68,8 +82,8 @@ class Workload:
         return ", ".join(shape if name.isdigit() else f"{name} {shape}" for name, shape in shapes)
 
     def __repr__(self) -> str:
-        marks = [f", random {what}" for what in ("weights", "inputs") if getattr(self, f"random_{what}")]
-        return f"<Workload {self.name}: {self.inputs}{''.join(marks)}>"
+        mark = randomness(self.random_weights, self.random_inputs)
+        return f"<Workload {self.name}: {self.inputs}{mark and ', '}{mark}>"
 
 
 def _as_batch(value: Any) -> Batch:

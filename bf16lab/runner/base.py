@@ -1,0 +1,112 @@
+"""What measuring inference and training have in common: the loaded workload, and its prepared variants."""
+
+import gc
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from bf16lab import metrics, trees
+from bf16lab.hardware import Machine, probe_hardware
+from bf16lab.measure.timing import Clock, time_pair
+from bf16lab.recipe import Recipe
+from bf16lab.transforms.build import prepare
+from bf16lab.transforms.casting import cast_floats
+from bf16lab.transforms.twin import twin
+from bf16lab.workloads import Workload
+
+MAX_VARIANTS = 12
+#: The share of the machine's memory that prepared variants may hold.
+MEMORY_SHARE = 0.3
+
+
+@dataclass
+class Variant:
+    model: nn.Module
+    setup_s: float
+    held_bytes: int
+
+
+class BaseBench:
+    """It lives in the worker. Each public method is a request, and returns plain data."""
+
+    #: Whether all variants use the baseline's FP32 weights.
+    shares_weights: bool
+    #: The error of one FP32 run against another.
+    noise: float
+
+    def __init__(self, workload: Workload, device: str | torch.device | None, *, owned: bool) -> None:
+        """An `owned` workload is this process's private copy, so its weights need no further one."""
+        #: Called often. It raises once the user has cancelled.
+        self.check: Callable[[], None] = lambda: None
+        self.workload, self.batches = workload, workload.all_batches
+        model = workload.model
+        if device is not None:
+            model = twin(model, lambda tensor: tensor.detach().to(device))
+            self.batches = trees.map_tensors(lambda tensor: tensor.to(device), self.batches)
+        start = time.perf_counter()
+        self.source = prepare(model, (self.batches[0].args, self.batches[0].kwargs), share=owned)
+        self.prepare_s = time.perf_counter() - start
+        self.batches = cast_floats(self.batches, self.source.native, torch.float32)
+        self.native, self.source = self.source.native, self.source.widened()
+        self.variants: OrderedDict[Recipe, Any] = OrderedDict()
+
+    def _build(self, recipe: Recipe) -> Variant:
+        raise NotImplementedError
+
+    def variant(self, recipe: Recipe) -> Any:
+        if recipe not in self.variants:
+            self._make_room()
+            self.variants[recipe] = self._build(recipe)
+        self.variants.move_to_end(recipe)
+        return self.variants[recipe]
+
+    def _make_room(self) -> None:
+        """Drop the variants used longest ago."""
+        size = self.variants[Recipe()].held_bytes if Recipe() in self.variants else 0
+        shared = size if self.shares_weights else 0
+        others = [recipe for recipe in self.variants if recipe != Recipe()][:-1]
+        while others:
+            held = sum(max(variant.held_bytes - shared, 0) for variant in self.variants.values())
+            machine = psutil.virtual_memory()
+            room = min(MEMORY_SHARE * machine.total - held, machine.available - 2 * size)
+            if len(self.variants) < MAX_VARIANTS and room > size:
+                break
+            del self.variants[others.pop(0)]
+            gc.collect()
+
+    def _scored(self, reference: Any, output: Any) -> dict[str, Any]:
+        """A trial's `error`, `outputs` and `notes`."""
+        kwargs = self.batches[0].kwargs
+        try:
+            error = metrics.worst_error(reference, output, kwargs)
+        except metrics.MismatchError as mismatch:
+            return {"error": math.inf, "notes": [f"Mismatch: {mismatch}"]}
+        return {"error": error, "outputs": metrics.describe_outputs(reference, output, kwargs), "notes": []}
+
+    def _time(self, result: dict[str, Any], baseline: Clock, recipe: Clock, time_limit: float) -> None:
+        samples = time_pair(baseline, recipe, time_limit)
+        result["baseline_ms"], result["samples_ms"] = ([round(ms, 5) for ms in side] for side in samples)
+        if len(samples[0]) < 6:
+            result["notes"].append(f"Only {len(samples[0])} timed rounds; the interval is their range.")
+
+    def _notes(self) -> list[str]:
+        raise NotImplementedError
+
+    def machine(self) -> Machine:
+        return probe_hardware()
+
+    def describe(self) -> dict[str, Any]:
+        notes = [*self.workload.notes, *self.source.notes, *self._notes()]
+        if self.noise:
+            notes.append(
+                f"Two FP32 runs differ by {self.noise:.2g}, as the model draws random numbers or keeps state. "
+                "An error of that size is not due to the recipe."
+            )
+        return {"device": str(self.source.device), "noise": self.noise, "notes": notes}

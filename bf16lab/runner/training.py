@@ -1,0 +1,159 @@
+"""The requests of `compare(task="training")`."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from bf16lab import trees
+from bf16lab.measure import memory
+from bf16lab.measure.layers import layer_errors
+from bf16lab.measure.profile import profile_with_memory
+from bf16lab.measure.step import PHASES, Stepping, gradient_rows, total_error, training_conditions
+from bf16lab.measure.timing import Clock
+from bf16lab.recipe import Recipe
+from bf16lab.runner.base import BaseBench, Variant
+from bf16lab.transforms import optimize_training
+from bf16lab.transforms.build import apply_recipe
+from bf16lab.transforms.training.trained import trained_state
+from bf16lab.transforms.twin import ScriptedModel, twin
+
+
+@dataclass
+class _Trainee(Variant):
+    stepping: Stepping
+    #: The errors of the output and the gradients.
+    scores: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Reference:
+    output: Any
+    gradients: dict[str, Tensor]
+    #: Whether it ran without dropout, whose masks differ between layouts and compilers.
+    steadied: bool
+    noise: float
+
+
+class TrainingBench(BaseBench):
+    shares_weights = False
+
+    def _stepping(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> Stepping:
+        """A copy of the model in train mode, or in the user's own modes if it was training already."""
+        workload = self.workload
+        assert workload.loss is not None
+        with training_conditions(self.source.device):
+            model = twin(self.source.model, lambda tensor: tensor.detach().clone()).train()
+            if workload.model.training and not isinstance(model, ScriptedModel):
+                modes = {path: m.training for path, m in workload.model.named_modules()}
+                for path, module in model.named_modules():
+                    module.training = modes.get(path, True)
+            if weights is not None:
+                model.load_state_dict(weights)
+            trainable = [weight for weight in model.parameters() if weight.requires_grad]
+            if not trainable:
+                raise ValueError(
+                    "No parameter of the model requires a gradient, so there is nothing to train."
+                )
+            model, optimizer = optimize_training(model, workload.optimizer(trainable), recipe)
+        return Stepping(model, optimizer, workload.loss, self.source.device)
+
+    def _backward(self, stepping: Stepping, steadied: bool, seed: int = 0) -> tuple[Any, dict[str, Tensor]]:
+        """The output and gradients for the example, once the loss scale has come down to where they fit."""
+        model, state = stepping.model, trained_state(stepping.model)
+        modes = {module: module.training for module in model.modules()}
+        for module in modes if steadied else ():
+            module.training &= hasattr(module, "running_mean")
+        try:
+            while True:
+                self.check()
+                with training_conditions(self.source.device, seed):
+                    output, loss = stepping.forward(self.batches[0])
+                    loss.backward()
+                gradients, scale = stepping.gradients(), state and state.scale
+                model.zero_grad()
+                if not scale or not loss.isfinite() or scale.scale <= 1 or scale.accepts(gradients.values()):
+                    return trees.map_tensors(Tensor.detach, output), gradients
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    @cached_property
+    def _reference(self) -> _Reference:
+        for steadied in (False, True):
+            output, gradients = self._backward(self._stepping(Recipe()), steadied)
+            again = self._backward(self._stepping(Recipe()), steadied, seed=1)[1]
+            if (noise := total_error(gradient_rows(gradients, again))) < 1e-5:
+                return _Reference(output, gradients, steadied, 0.0)
+        return _Reference(output, gradients, steadied, noise)
+
+    def _notes(self) -> list[str]:
+        self.noise = self._reference.noise
+        return [
+            "Steps are timed with dropout on; errors are measured with it off."
+        ] * self._reference.steadied
+
+    def _build(self, recipe: Recipe) -> _Trainee:
+        reference, start = self._reference, time.perf_counter()
+        stepping = self._stepping(recipe)
+        output, gradients = self._backward(stepping, reference.steadied)
+        seconds = time.perf_counter() - start
+        rows = gradient_rows(reference.gradients, gradients)
+        scores = self._scored(reference.output, output) | {
+            "gradients": rows,
+            "gradient_error": total_error(rows),
+        }
+        del output, gradients
+        for group in stepping.optimizer.param_groups:
+            group["lr"] = 0.0  # The same work, on weights that stay where they were.
+        self._clock(stepping, [])()
+        held = memory.held_bytes(stepping.model, list(stepping.optimizer.state.values()))
+        return _Trainee(stepping.model, seconds, held, stepping, scores)
+
+    def _clock(self, stepping: Stepping, phases: list[list[float]]) -> Clock:
+        def clock() -> float:
+            self.check()
+            with training_conditions(self.source.device):
+                phases.append(stepping.timed(self.batches[0]))
+            return sum(phases[-1])
+
+        return clock
+
+    def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> dict[str, Any]:
+        against, trainee = self.variant(baseline), self.variant(recipe)
+        report = trainee.model.optimization
+        result: dict[str, Any] = trainee.scores | {
+            "setup_s": trainee.setup_s,
+            "notes": trainee.scores["notes"] + report.notes,
+        }
+        phases: list[list[float]] = []
+        clock, skipped = self._clock(trainee.stepping, phases), report.skipped_steps
+        if time_limit is not None:
+            self._time(result, self._clock(against.stepping, []), clock, time_limit)
+        while time_limit is None and len(phases) < 9 and math.fsum(map(sum, phases)) < 200:
+            clock()
+        if skipped := report.skipped_steps - skipped:
+            result["notes"].append(f"{skipped} of {len(phases)} timed steps overflowed, and made no update.")
+        if recipe.update == "plain":
+            result["notes"].append("With no master weights, small updates are lost: see converge().")
+        medians = map(statistics.median, zip(*phases, strict=True))
+        return result | {"phases_ms": dict(zip(PHASES, medians, strict=True))}
+
+    def task_metric(self, recipe: Recipe) -> dict[str, Any]:
+        """One step says nothing of accuracy. `converge` does."""
+        return {}
+
+    def ops(self, recipe: Recipe) -> dict[str, Any]:
+        trainee = self.variant(recipe)
+        return profile_with_memory(trainee.model, self._clock(trainee.stepping, []), trainee.held_bytes)
+
+    def errors(self, recipe: Recipe) -> dict[str, Any]:
+        """The forward's error by layer, in eval mode. The gradients' comes with the speed."""
+        if self.noise:
+            return {}
+        model: nn.Module = apply_recipe(self.source, replace(recipe, fusion="none"))
+        return {"errors": layer_errors(model, self.source, self.check)}
