@@ -107,7 +107,8 @@ def converge(
 ) -> Convergence:
     """Train under each recipe from the same weights, on the same batches, in the worker.
 
-    The learning rate falls linearly to zero. In a notebook, `live` draws the curves as they grow.
+    Gradients are clipped to norm 1, and the learning rate falls linearly to zero.
+    In a notebook, `live` draws the curves as they grow.
     """
     require_count("steps", steps)
     chosen = list(dict.fromkeys(as_recipes(recipes)))

@@ -101,3 +101,25 @@ def test_onednn_operators(dtype):
     assert distance(expected, op("conv_add")(x, other, *rest)) < 0.01
     op("conv_add_")(other, x, *rest)
     assert distance(expected, other) < 0.01
+
+
+def test_autograd_and_storage_internals():
+    weight = torch.ones(2, requires_grad=True)
+    assert not _torch.is_aliased(weight)
+    view = weight.data[:1]
+    assert _torch.is_aliased(weight)
+    del view
+    assert not _torch.is_aliased(weight)
+    number, seen = _torch.next_node_number(), []
+    loss = weight.sum()
+    assert _torch.node_number(loss.grad_fn) == number
+    weight.register_hook(lambda _: seen.append(_torch.in_backward()))
+    loss.backward()
+    assert [*seen, _torch.in_backward()] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_scripted_attributes():
+    attributes = dict(_torch.scripted_attributes(torch.jit.script(nn.Sequential(nn.Linear(1, 1)).eval())))
+    assert attributes["0.training"] is False
+    assert attributes["0.weight"].shape == (1, 1)

@@ -18,6 +18,7 @@ from bf16lab.transforms.casting import cast_floats
 from bf16lab.workloads import Batch
 
 MAX_HELD_OUT_BATCHES = 8
+MAX_GRADIENT_NORM = 1.0
 
 
 @dataclass
@@ -63,6 +64,10 @@ class CourseBench(TrainingBench):
                 loss = run.stepping.forward(batch)[1]
                 loss.backward()
             losses.append(loss.item())
+            dense = [
+                w for w in run.stepping.model.parameters() if w.grad is not None and not w.grad.is_sparse
+            ]
+            torch.nn.utils.clip_grad_norm_(dense, MAX_GRADIENT_NORM)
             if run.done == step:
                 shares = self._watched_update(batch)
             else:

@@ -64,7 +64,7 @@ def load(request: Request) -> Workload:
         TinyGPT(length),
         batches[: request.batches],
         train_batches=batches[request.batches :],
-        optimizer=partial(torch.optim.SGD, lr=0.2, momentum=0.9),
+        optimizer=partial(torch.optim.SGD, lr=0.5, momentum=0.9),
         loss=tasks.cross_entropy,
         metric=tasks.perplexity,
         random_weights=True,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 #: Elements to work on at a time, so that the several passes over them stay in the CPU's cache.
-_PIECE = 1 << 18
+_PIECE = 1 << 17
 
 
 def join(rounded: Tensor, rest: Tensor | None, out: Tensor) -> Tensor:
