@@ -58,7 +58,9 @@ def cold_seconds(name, precision, way):
 
 
 def row(name, precision):
-    setup = [cold_seconds(name, precision, way) for way in ("graph", "compiled")]
+    starts = [[cold_seconds(name, precision, way) for way in ("graph", "compiled")] for _ in range(3)]
+    setup = [statistics.median(side) for side in zip(*starts, strict=True)]
+    shares = sorted(ours / theirs for ours, theirs in starts)
     workload = bf16lab.load_workload(name)
 
     def eager():
@@ -73,7 +75,7 @@ def row(name, precision):
         f"{figure(statistics.median(eager_ms))} ms",
         f"{speedup(eager_ms, ours_ms).median:.2f}x",
         f"{ratio.median:.2f}x ({ratio.low:.2f} to {ratio.high:.2f})",
-        f"{setup[0]:.1f} s / {setup[1]:.1f} s = {setup[0] / setup[1]:.2f}",
+        f"{setup[0]:.1f} s / {setup[1]:.1f} s = {setup[0] / setup[1]:.2f} ({shares[0]:.2f} to {shares[-1]:.2f})",
         f"{errors[0]:.1g} / {errors[1]:.1g}",
     ]
 

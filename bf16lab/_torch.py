@@ -45,6 +45,11 @@ def is_aliased(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
+def is_watched(tensor: Tensor) -> bool:
+    """Whether the user asked for this tensor's gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -15,7 +15,7 @@ from bf16lab import Recipe, Study, Workload, compare, formats, plots
 from bf16lab.recipe import BEST_BF16
 from bf16lab.study import Trial, files
 
-TABLES = ("summary", "ops", "conversions", "errors", "outputs", "passes", "waterfall")
+TABLES = ("summary", "ops", "conversions", "errors", "gradients", "outputs", "passes", "waterfall")
 MARKUP = '<img src=x onerror="alert(1)">$x$'
 SAVED = Path(__file__).parent / "studies"
 
@@ -62,11 +62,17 @@ def test_a_saved_study_opens_whole(study, tmp_path):
 def test_every_released_format_opens_whole(version, tmp_path):
     path = SAVED / f"format-{version}.json"
     loaded = Study.load(path)
-    assert not any(getattr(loaded, table).empty for table in TABLES)
+    absent = {"inference": ["gradients"], "training": ["passes", "waterfall"]}[loaded.workload.task]
+    assert [table for table in TABLES if getattr(loaded, table).empty] == absent
     assert len(figures(loaded)) == 9
     before, after = (json.loads(file.read_text()) for file in (path, loaded.save(tmp_path / "again.json")))
-    for old, new in zip(before["trials"], after["trials"], strict=True):
-        assert old.items() <= new.items()
+    assert holds(after, before | {"version": files.VERSION})
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(study, tmp_path, monkeypatch):

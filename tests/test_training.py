@@ -464,3 +464,33 @@ def test_other_mistakes():
         set_up(set_up(mlp(), MASTER)[0], SPLIT)
     with pytest.raises(ValueError, match="inference only"):
         set_up(optimize(mlp(), torch.ones(1, 16), BF16), MASTER)
+
+
+class Pairs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.seen = nn.Embedding(50, 16), []
+
+    def forward(self, ids, watch=False):
+        features = self.table(ids)
+        flipped = features.transpose(1, 2)
+        if watch:
+            flipped.register_hook(self.seen.append)
+        return torch.bmm(features, flipped)
+
+
+@pytest.mark.parametrize("watch", [False, True])
+def test_dot_interactions_take_one_product_in_backward_unless_watched(watch):
+    model, ids, slope = Pairs(), torch.randint(50, (8, 6)), torch.randn(8, 6, 6)
+    exact, stock = copy.deepcopy(model).double(), copy.deepcopy(model)
+    (exact(ids) * slope).sum().backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        (stock(ids) * slope).sum().backward()
+    optimize_training(model, torch.optim.SGD(model.parameters()), BF16)
+    loss = (model(ids, watch) * slope).sum()
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    assert sum(event.name == "aten::bmm" for event in profile.events()) == 1 + watch
+    assert len(model.seen) == watch
+    ours, theirs = (distance(exact.table.weight.grad, m.table.weight.grad) for m in (model, stock))
+    assert ours < 1.25 * theirs

@@ -1,0 +1,51 @@
+"""The dot products of all pairs of features, as recommenders take them, at half the cost in training."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bf16lab import _torch
+from bf16lab.transforms.layout import ChannelsLast
+
+_BATCHED_PRODUCTS = (torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class DotInteractions(ChannelsLast):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _BATCHED_PRODUCTS and not kwargs and _is_gram(*args) and _in_bf16():
+            return _Gram.apply(args[0].bfloat16())  # type: ignore[no-untyped-call]
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _in_bf16() -> bool:
+    lowered = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    return lowered and torch.is_grad_enabled()
+
+
+def _is_gram(left: Any = None, right: Any = None, *_: Any) -> bool:
+    """`left @ left.mT`, where nobody is waiting for the gradient of the transposed tensor."""
+    if type(left) is not Tensor or type(right) is not Tensor or left.grad_fn is None or right.grad_fn is None:
+        return False
+    if right.grad_fn.name() != "TransposeBackward0" or _torch.is_watched(right):
+        return False
+    if right.grad_fn.next_functions[0] != (left.grad_fn, left.output_nr) or left.layout != torch.strided:
+        return False
+    flipped = left.mT
+    same = right.shape == flipped.shape and right.stride() == flipped.stride()
+    return same and left.is_cpu and left.dtype in (torch.float32, torch.bfloat16)
+
+
+class _Gram(torch.autograd.Function):
+    """One cast of the features and one product in backward, where autocast makes two of each."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor) -> Tensor:
+        ctx.save_for_backward(features)
+        return features @ features.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient + gradient.mT) @ ctx.saved_tensors[0]  # type: ignore[no-any-return]
