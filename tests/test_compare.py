@@ -168,7 +168,7 @@ def test_transport_keeps_layout_ties_and_attributes():
 
 
 def test_prepared_variants_are_kept_within_a_bound(monkeypatch):
-    monkeypatch.setattr(bench, "MAX_VARIANTS", 3)
+    monkeypatch.setattr("bf16lab.runner.base.MAX_VARIANTS", 3)
     own = bench.Bench(Workload(mlp(), torch.randn(3, 16)), None, owned=False)
     first = own.variant(BF16)
     assert own.variant(BF16) is first

@@ -24,7 +24,7 @@ def output_of(workload):
 def test_samples_have_their_true_size_and_sane_activations(name, options, parameters):
     workload = load_workload(name, **options)
     assert sum(weight.numel() for weight in workload.model.parameters()) == parameters
-    assert "random weights, random inputs" in repr(workload)
+    assert "random weights and inputs" in repr(workload)
     sizes = []
     for module in workload.model.modules():
         if isinstance(module, (torch.nn.Conv2d, torch.nn.Linear)):
