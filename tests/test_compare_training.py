@@ -70,7 +70,9 @@ def test_backward_is_attributed_and_its_flops_are_torchs(measured):
     assert set(products["dtype"]) == {"bf16"}
     assert set(ops.query("phase == 'backward' and kind == 'norm'")["module"]) == {"bn1", "bn2"}
     casts = study.conversions.query("recipe == 'bf16' and kind == 'cast' and tensor == 'weight'")
-    assert casts.groupby("phase")["count"].sum().to_dict() == {"backward": 5, "optimizer": 5}
+    counts = casts.groupby("phase")["count"].sum().to_dict()
+    assert counts.pop("backward") in (5, 6)  # Without oneDNN, a conv's backward makes a cast of its own.
+    assert counts == {"optimizer": 5}
 
 
 @needs_onednn
