@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from bf16lab.convergence import converge
     from bf16lab.hardware import probe_hardware
     from bf16lab.study import Study
+    from bf16lab.sweeping import sweep
     from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
     from bf16lab.tuning import blame, tune
     from bf16lab.widgets import Dashboard, FormatExplorer
@@ -38,6 +39,7 @@ __all__ = [
     "optimize_training",
     "plots",
     "probe_hardware",
+    "sweep",
     "tune",
     "weigh_passes",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "optimize": "transforms",
     "optimize_training": "transforms",
     "probe_hardware": "hardware",
+    "sweep": "sweeping",
     "tune": "tuning",
     "weigh_passes": "comparison",
 }

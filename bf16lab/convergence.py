@@ -87,9 +87,11 @@ class Convergence:
         title, rows, notes = self._parts()
         return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in notes)])
 
-    def _repr_html_(self) -> str:
+    def as_html(self) -> str:
         title, rows, notes = self._parts()
         return as_html_card(title, as_html_table(rows), bullets(notes, faint=True))
+
+    _repr_html_ = as_html
 
 
 def converge(

@@ -100,6 +100,27 @@ class Recipe:
             words.append("unscaled")
         return " ".join(words)
 
+    @classmethod
+    def parse(cls, label: str) -> "Recipe":
+        """The recipe that a label names, with its words in any order."""
+        lists = {"keep": "keep_fp32", "skip": "skip_passes"}
+        words: dict[str, tuple[str, Any]] = {v: (name, v) for name, values in CHOICES.items() for v in values}
+        words["unscaled"] = "loss_scaling", False
+        given: dict[str, Any] = {}
+        for word in label.split():
+            key, equals, text = word.partition("=")
+            if equals and key in lists:
+                name, value = lists[key], [part for part in text.split(",") if part]
+            elif equals and key in ("backend", *CHOICES):
+                name, value = key, text  # type: ignore[assignment]
+            elif word.lower() in words:
+                name, value = words[word.lower()]
+            else:
+                raise unknown("word in a recipe", word, [*words, "keep=", "skip=", "backend="])
+            if given.setdefault(name, value) != value:
+                raise ValueError(f"The recipe {label!r} gives {name} twice.")
+        return cls(**given)
+
 
 def as_recipes(recipes: Any) -> list[Recipe]:
     """A user's recipe or recipes, checked."""

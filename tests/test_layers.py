@@ -8,9 +8,10 @@ from pathlib import Path
 import bf16lab
 
 LAYERS = [
+    "cli __main__",
     "widgets",
     "plots",
-    "tuning comparison convergence study progress",
+    "sweeping tuning comparison convergence study progress",
     "runner",
     "measure",
     "transforms",

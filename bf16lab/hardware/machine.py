@@ -1,10 +1,9 @@
 """A machine's description, as a plain value that a study can save."""
 
 from dataclasses import dataclass
-from html import escape
 
 from bf16lab.hardware.capability import PRECISIONS, Support
-from bf16lab.messages import as_columns, as_html_table, unknown
+from bf16lab.messages import as_columns, as_html_card, as_html_table, unknown
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,10 @@ class Machine:
     def __repr__(self) -> str:
         return "\n".join([self._title(), *as_columns(self._rows())])
 
-    def _repr_html_(self) -> str:
-        return f"<div><b>{escape(self._title())}</b>{as_html_table(self._rows())}</div>"
+    def as_html(self) -> str:
+        return as_html_card(self._title(), as_html_table(self._rows()))
+
+    _repr_html_ = as_html
 
 
 def _indexed(device: object) -> str:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from bf16lab import formats
 from bf16lab.measure.activations import HIGHEST_EXPONENT, LOWEST_EXPONENT
-from bf16lab.plots import style
+from bf16lab.plots import layers, style
 from bf16lab.plots.style import Figure
 
 
@@ -16,13 +16,22 @@ def error_by_depth(errors: pd.DataFrame) -> Figure:
     """`study.errors` in the order in which modules finish: accumulated as a line, local as dots."""
     traces: list[dict[str, Any]] = []
     flags: list[dict[str, Any]] = []
-    for label, part in errors.groupby("recipe", sort=False):
+    groups = list(errors.groupby("recipe", sort=False))
+    for (label, part), clash in zip(groups, style.clashes(label for label, _ in groups), strict=True):
         common = {"type": "scatter", "hovertext": style.texts(part["module"])}
         common |= {"x": np.linspace(0, 100, len(part)).round(2).tolist(), "hoverinfo": "text+y"}
-        shade = style.colour(str(label))
+        common["customdata"] = [layers.tag([module]) for module in part["module"]]
+        shade, symbol = style.colour(str(label)), "diamond-open" if clash else "circle"
         looks: dict[str, dict[str, Any]] = {
-            "accumulated": {"mode": "lines", "line": {"color": shade}, "connectgaps": True},
-            "local": {"mode": "markers", "marker": {"color": shade, "size": 5, "opacity": 0.55}},
+            "accumulated": {
+                "mode": "lines",
+                "line": {"color": shade, "dash": "dash" if clash else "solid"},
+                "connectgaps": True,
+            },
+            "local": {
+                "mode": "markers",
+                "marker": {"color": shade, "size": 6, "opacity": 0.6, "symbol": symbol},
+            },
         }
         for column, look in looks.items():
             values = [value if 0 < value < math.inf else None for value in part[f"{column}_error"]]
@@ -70,6 +79,7 @@ def exponents(errors: pd.DataFrame) -> Figure:
         "x": names,
         "y": [power + 0.5 for power in powers],
         "z": [[share if math.isfinite(share) else None for share in row] for row in shares.T.tolist()],
+        "customdata": [layers.tag([module]) for module in rows["module"]],
         "zmin": -6,
         "zmax": 0,
         "colorscale": [[0, "#b7dcf2"], [0.7, style.SKY], [1, "#003f66"]],

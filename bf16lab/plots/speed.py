@@ -9,7 +9,7 @@ from bf16lab.plots import style
 from bf16lab.plots.style import Figure
 
 
-def speedup(summary: pd.DataFrame) -> Figure:
+def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
     """A bar for each row of `study.summary`, with its interval."""
     timed = summary["speedup"].notna()
     notes = [
@@ -27,23 +27,24 @@ def speedup(summary: pd.DataFrame) -> Figure:
         "x": summary["speedup"].fillna(0).tolist(),
         "y": rows,
         "marker": {"color": [style.colour(label) for label in summary["recipe"]]},
-        "error_x": {
-            "array": (summary["speedup_high"] - summary["speedup"]).fillna(0).tolist(),
-            "arrayminus": (summary["speedup"] - summary["speedup_low"]).fillna(0).tolist(),
-            "color": style.INK,
-        },
+        "error_x": _interval(summary) | {"color": style.INK},
         "hovertext": style.texts(summary["recipe"]),
         "hoverinfo": "text+x",
     }
     return style.figure(
-        f"Speedup over {style.text(summary['recipe'].iloc[0])}",
+        f"Speedup over {style.text(baseline or summary['recipe'].iloc[0])}",
         [bars, _labels(reach, rows, notes)],
-        x={"title": "times as fast, with the 95% interval", "range": [0, max(*reach, 1) * 1.25]},
+        x={"title": "times as fast, with the 95% interval", "range": [0, max(*reach, 1) * 1.4]},
         y=style.category_axis(list(summary["recipe"])),
         rows=len(summary),
         shapes=[style.rule("x", 1)],
         showlegend=False,
     )
+
+
+def _interval(rows: pd.DataFrame) -> dict[str, Any]:
+    above, below = rows["speedup_high"] - rows["speedup"], rows["speedup"] - rows["speedup_low"]
+    return {"array": above.fillna(0).tolist(), "arrayminus": below.fillna(0).tolist()}
 
 
 def _labels(x: list[float], y: list[int], notes: list[str]) -> dict[str, Any]:
@@ -79,9 +80,35 @@ def waterfall(steps: pd.DataFrame) -> Figure:
     return style.figure(
         "Where the speedup comes from",
         [trace, _labels(reach, rows, notes)],
-        x={"title": "ms a call", "range": [0, max(reach) * 1.25]},
+        x={"title": "ms a call", "range": [0, max(reach) * 1.35]},
         y=style.category_axis(names),
         rows=len(bars),
         shapes=[style.rule("y", row + 0.5) for row in rows[:-1] if names[row].startswith("=")],
         showlegend=False,
+    )
+
+
+def by_batch(summary: pd.DataFrame) -> Figure:
+    """`sweep.summary`: a line for each recipe, with its intervals."""
+    timed = summary.dropna(subset="speedup").sort_values("batch", kind="stable")
+    groups = list(timed.groupby("recipe", sort=False))
+    traces = [
+        {
+            "type": "scatter",
+            "mode": "lines+markers",
+            "name": style.text(label),
+            "x": part["batch"].tolist(),
+            "y": part["speedup"].tolist(),
+            "line": {"color": style.colour(str(label)), "dash": "dash" if clash else "solid"},
+            "error_y": _interval(part) | {"color": style.colour(str(label)), "thickness": 1},
+            "hovertext": [f"{digits(rate)} samples/s" for rate in part["samples_per_s"]],
+            "hoverinfo": "text+y",
+        }
+        for (label, part), clash in zip(groups, style.clashes(label for label, _ in groups), strict=True)
+    ]
+    return style.figure(
+        "Speedup by batch size",
+        traces,
+        x={"title": "samples a batch", "type": "log", "tickvals": timed["batch"].unique().tolist()},
+        y={"title": "times as fast as FP32 eager", "rangemode": "tozero"},
     )

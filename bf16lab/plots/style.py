@@ -60,8 +60,15 @@ class Figure(go.Figure):
 
 
 def colour(label: str) -> str:
-    """A recipe's colour, which is the same in every figure."""
+    """A recipe's colour, which is the same in every figure, whatever remark in brackets follows its label."""
+    label = label.partition(" (")[0]
     return _FIXED.get(label) or _OTHERS[zlib.crc32(label.encode()) % len(_OTHERS)]
+
+
+def clashes(labels: Iterable[object]) -> list[bool]:
+    """Which recipes of one figure have the colour of an earlier one, and so need a pattern as well."""
+    shades = [colour(str(label)) for label in labels]
+    return [shade in shades[:index] for index, shade in enumerate(shades)]
 
 
 def text(value: object) -> str:
@@ -73,7 +80,7 @@ def texts(values: Iterable[object]) -> list[str]:
     return [text(value) for value in values]
 
 
-def category_axis(labels: list[str], most: int = 46) -> dict[str, Any]:
+def category_axis(labels: list[str], most: int = 38) -> dict[str, Any]:
     """Rows at 0, 1, 2... from the top, so that long names can be cut without two becoming one."""
     short = [
         label if len(label) <= most else f"{label[: most // 3]}…{label[-most * 2 // 3 :]}" for label in labels

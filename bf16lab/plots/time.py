@@ -3,14 +3,15 @@
 import math
 import re
 from collections import Counter
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
 
 from bf16lab.hardware import Machine
-from bf16lab.plots import style
+from bf16lab.plots import layers, style
 from bf16lab.plots.style import Figure
-from bf16lab.study.tables import line_up
+from bf16lab.study.tables import fusion_groups, line_up
 
 _KIND_COLOURS = {"conv": style.BLUE, "matmul": style.SKY, "attention": style.GREEN, "conversion": style.RED}
 _KIND_COLOURS |= {"norm": style.ORANGE, "embedding": style.PINK}
@@ -22,18 +23,31 @@ def _one_recipe(table: pd.DataFrame, recipe: str | None) -> tuple[pd.DataFrame, 
     return table[table["recipe"] == label], label
 
 
-def _fit(table: pd.DataFrame, most: int) -> pd.DataFrame:
-    """At most `most` rows: repeated blocks are summed, and then all but the largest."""
+def _fit(table: pd.DataFrame, most: int, rows: dict[str, str]) -> tuple[pd.DataFrame, list[str]]:
+    """At most `most` rows, and their tags: repeated blocks are summed, and then all but the largest.
+
+    `rows` has the row of each module.
+    """
     if len(table) > most:
-        table = table.groupby(lambda name: re.sub(r"(?<=\.)\d+(?=\.)", "*", name), sort=False).sum()
+        fold = partial(re.sub, r"(?<=\.)\d+(?=\.)", "*")
+        table, rows = (
+            table.groupby(fold, sort=False).sum(),
+            {module: fold(row) for module, row in rows.items()},
+        )
     table = table.loc[table.max(axis=1).sort_values(ascending=False).index]
     if len(table) > most:
         rest = table.iloc[most - 1 :].sum().to_frame(f"{len(table) - most + 1} others").T
         table = pd.concat([table.iloc[: most - 1], rest])
-    return table
+    members = [[module for module, row in rows.items() if row == name] for name in table.index]
+    # A block whose own code was fused into one of its layers is not that layer.
+    parents = [{module.rpartition(".")[0] for module in group} for group in members]
+    return table, [
+        layers.tag(module for module in group if module not in above)
+        for group, above in zip(members, parents, strict=True)
+    ]
 
 
-def _bars(table: pd.DataFrame, colours: dict[str, str]) -> list[dict[str, Any]]:
+def _bars(table: pd.DataFrame, tags: list[str], colours: dict[str, str]) -> list[dict[str, Any]]:
     return [
         {
             "type": "bar",
@@ -42,6 +56,7 @@ def _bars(table: pd.DataFrame, colours: dict[str, str]) -> list[dict[str, Any]]:
             "x": table[column].tolist(),
             "y": list(range(len(table))),
             "marker": {"color": colours[str(column)]},
+            "customdata": tags if any(tags) else None,
             "hovertext": style.texts(table.index),
             "hovertemplate": "%{hovertext}<br>%{x:.3g} ms",
         }
@@ -52,14 +67,19 @@ def _bars(table: pd.DataFrame, colours: dict[str, str]) -> list[dict[str, Any]]:
 def op_time(ops: pd.DataFrame, by: Literal["kind", "module"] = "kind", most: int = 14) -> Figure:
     """The recipes of `study.ops` side by side."""
     recipes = list(ops["recipe"].unique())
-    table = _fit(line_up(ops, recipes, by), most) if recipes else pd.DataFrame()
+    rows = fusion_groups(ops) if by == "module" else {}
+    table, tags = _fit(line_up(ops, recipes, by), most, rows) if recipes else (pd.DataFrame(), [])
+    bars = _bars(table, tags, {label: style.colour(label) for label in recipes})
+    for bar, clash in zip(bars, style.clashes(recipes), strict=True):
+        bar["marker"]["pattern"] = {"shape": "/" * clash, "solidity": 0.5}
     return style.figure(
         "Time by kind of work" if by == "kind" else "Time by module",
-        _bars(table, {label: style.colour(label) for label in recipes}),
+        bars,
         x={"title": "ms a call"},
         y=style.category_axis(list(table.index)),
         rows=math.ceil(len(table) * max(1, len(recipes) / 2)),
         showlegend=True,
+        hovermode="y",
     )
 
 
@@ -80,11 +100,11 @@ def conversions(table: pd.DataFrame, recipe: str | None = None, most: int = 14) 
     colours = dict(
         zip(names, (style.RED, style.ORANGE, style.PINK, style.BLUE, style.SKY, style.GREEN), strict=True)
     )
-    wide = _fit(wide, most)
+    wide, tags = _fit(wide, most, {module: module for module in wide.index})
     axis = style.category_axis(list(wide.index))
-    options: dict[str, Any] = {"barmode": "stack", "showlegend": True}
+    options: dict[str, Any] = {"barmode": "stack", "showlegend": True, "hovermode": "y"}
     return style.figure(
-        title, _bars(wide, colours), x={"title": "ms a call"}, y=axis, rows=len(wide), **options
+        title, _bars(wide, tags, colours), x={"title": "ms a call"}, y=axis, rows=len(wide), **options
     )
 
 
@@ -112,6 +132,7 @@ def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
             "colors": [shades.get(path, "#5c6b7a") for path in own],
             "line": {"width": 1, "color": "rgba(255,255,255,0.5)"},
         },
+        "customdata": [layers.tag([".".join(path[:-1] if path in shades else path)]) for path in own],
         "leaf": {"opacity": 1},
         "textfont": {"color": "white"},
         "hovertext": style.texts(".".join(path) for path in own),
@@ -129,12 +150,12 @@ def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
 def roofline(ops: pd.DataFrame, machine: Machine, device: str = "cpu") -> Figure:
     """Each matmul and conv against the machine's measured peaks. A marker's area is its time."""
     rows = ops[(ops["flops"] > 0) & (ops["self_ms"] > 0)]
-    sums = rows.groupby(["recipe", "op", "shapes", "dtype"], sort=False)[
-        ["flops", "bytes", "self_ms", "calls"]
-    ].sum()
+    totals: dict[str, Any] = dict.fromkeys(["flops", "bytes", "self_ms", "calls"], "sum")
+    sums = rows.groupby(["recipe", "op", "shapes", "dtype"], sort=False).agg(totals | {"module": layers.tag})
     sums = sums.reset_index().assign(intensity=lambda t: t["flops"] / t["bytes"])
     traces: list[dict[str, Any]] = []
-    for label, part in sums.groupby("recipe", sort=False):
+    groups = list(sums.groupby("recipe", sort=False))
+    for (label, part), clash in zip(groups, style.clashes(label for label, _ in groups), strict=True):
         hints = [
             f"{r.calls} x {r.op}, {r.dtype}<br>{r.shapes}<br>{r.self_ms:.3g} ms" for r in part.itertuples()
         ]
@@ -147,6 +168,8 @@ def roofline(ops: pd.DataFrame, machine: Machine, device: str = "cpu") -> Figure
                 "x": part["intensity"].tolist(),
                 "y": (part["flops"] / part["self_ms"] / 1e6).tolist(),
                 "marker": {"color": style.colour(str(label)), "size": sizes, "opacity": 0.75},
+                "marker_symbol": "diamond-open" if clash else "circle",
+                "customdata": part["module"].tolist(),
                 "hovertext": hints,
                 "hoverinfo": "text+y",
             }

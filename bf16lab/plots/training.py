@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from bf16lab.measure.step import PHASES
-from bf16lab.plots import style
+from bf16lab.plots import layers, style
 from bf16lab.plots.style import Figure
 
 
@@ -42,19 +42,22 @@ def phases(summary: pd.DataFrame) -> Figure:
 
 def gradient_error(gradients: pd.DataFrame) -> Figure:
     """`study.gradients`, a dot for each parameter, in the model's order."""
+    groups = list(gradients[gradients["distance"] != 0].groupby("recipe", sort=False).groups)
     traces = [
         {
             "type": "scatter",
             "mode": "markers",
+            "marker_symbol": "diamond-open" if clash else "circle",
             "name": style.text(label),
             "x": list(range(1, len(part) + 1)),
             "y": [error if 0 < error < math.inf else None for error in part["error"]],
             "marker": {"color": style.colour(str(label)), "size": 7},
-            "customdata": part["module"].tolist(),
+            "customdata": [layers.tag([module]) for module in part["module"]],
             "hovertext": style.texts((part["module"] + "." + part["parameter"]).str.lstrip(".")),
             "hoverinfo": "text+y",
         }
-        for label, part in gradients[gradients["recipe"] != "fp32"].groupby("recipe", sort=False)
+        for label, clash in zip(groups, style.clashes(groups), strict=True)
+        for part in [gradients[gradients["recipe"] == label]]
     ]
     return style.figure(
         "Gradient error by parameter",

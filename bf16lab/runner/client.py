@@ -84,6 +84,14 @@ def _pack(workload: Workload) -> transport.Parcel:
     return transport.pack(workload, by_value=[sys.modules[name] for name in names if name in sys.modules])
 
 
+def fingerprint(workload: Workload) -> str:
+    """It changes with the model's weights, attributes and code, and with the inputs. Empty if it cannot be sent."""
+    try:
+        return _pack(workload).digest()
+    except Exception:
+        return ""
+
+
 def _source_times() -> dict[str, float]:
     """When each of the user's own imported files was changed. The worker cannot reload them."""
     times = {}

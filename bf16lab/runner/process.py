@@ -19,7 +19,7 @@ CANCEL = b"cancel"
 # Replies take the real stdout before any import, so that nothing printed can corrupt them.
 _START = "import os; out = os.dup(1); os.dup2(2, 1); from bf16lab.runner.worker import main; main(out)"
 #: How long a cancelled worker gets to stop by itself, and so stay warm.
-_GRACE_S = 1.5
+_GRACE_S = 3.0
 
 
 class WorkerLostError(Exception):

@@ -17,7 +17,7 @@ def heading(study: "Study") -> str:
     return f"{doing}{workload.name} ({workload.inputs}) on {device}, {machine.threads} threads{cap}"
 
 
-def _cells(study: "Study") -> list[list[str]]:
+def cells(study: "Study") -> list[list[str]]:
     workload = study.workload
     error = f"error ({workload.caveat})" if workload.caveat else "error"
     table = [
@@ -50,10 +50,10 @@ def _cells(study: "Study") -> list[list[str]]:
             ]
         )
     filled = [column for column in zip(*table, strict=True) if any(column[1:])]
-    return [list(cells) for cells in zip(*filled, strict=True)]
+    return [list(line) for line in zip(*filled, strict=True)]
 
 
-def _notes(study: "Study") -> list[str]:
+def notes(study: "Study") -> list[str]:
     """Each note once, with the recipes that it is about."""
     labels: dict[str, list[str]] = {}
     for label, trial in zip(study.labels, study.trials, strict=True):
@@ -67,10 +67,10 @@ def _notes(study: "Study") -> list[str]:
 
 
 def as_text(study: "Study") -> str:
-    remarks = [*(f"* {text}" for text in study.findings), *(f"- {text}" for text in _notes(study))]
-    return "\n".join([heading(study), *as_columns(_cells(study)), *remarks])
+    remarks = [*(f"* {text}" for text in study.findings), *(f"- {text}" for text in notes(study))]
+    return "\n".join([heading(study), *as_columns(cells(study)), *remarks])
 
 
 def as_html(study: "Study") -> str:
-    parts = as_html_table(_cells(study)), bullets(study.findings), bullets(_notes(study), faint=True)
+    parts = as_html_table(cells(study)), bullets(study.findings), bullets(notes(study), faint=True)
     return as_html_card(heading(study), *parts)

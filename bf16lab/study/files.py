@@ -6,6 +6,7 @@ import os
 import shutil
 import uuid
 from dataclasses import asdict, fields
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,11 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
     finally:
         draft.unlink(missing_ok=True)
     return target
+
+
+def unused_name(stem: str, suffix: str) -> Path:
+    names = (Path(f"{stem}{f'-{number}' * (number > 1)}{suffix}") for number in count(1))
+    return next(name for name in names if not name.exists())
 
 
 def _strict(value: Any) -> Any:

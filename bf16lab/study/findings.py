@@ -33,12 +33,18 @@ def _training(study: "Study") -> bool:
     return study.workload.task == "training"
 
 
-def _verdict(study: "Study") -> Iterator[str]:
+def contenders(study: "Study") -> pd.DataFrame:
+    """The recipes that could be recommended, fastest first."""
     rows = _measured(study)
     rows = rows[rows["error"] < math.inf]
     if _training(study):  # Speed is no reason to choose a recipe that does not learn as FP32 does.
         exact = [study.recipes[label].update != "plain" for label in rows.index]
         rows = rows[(rows["gradient_error"] < math.inf) & pd.Series(exact, rows.index, dtype=bool)]
+    return rows
+
+
+def _verdict(study: "Study") -> Iterator[str]:
+    rows = contenders(study)
     if rows.empty:
         return
     best, baseline = rows.iloc[0], study.labels[0]

@@ -15,7 +15,7 @@ from bf16lab.hardware import Machine
 from bf16lab.messages import unknown
 from bf16lab.recipe import Recipe
 from bf16lab.study import display, files, ladder, tables
-from bf16lab.study.findings import findings
+from bf16lab.study.findings import contenders, findings
 from bf16lab.study.records import Subject, Trial
 
 
@@ -96,11 +96,26 @@ class Study:
         """Milliseconds side by side, by module or by kind of work, for the given recipes or all."""
         if by not in ("module", "kind"):
             raise unknown("grouping", by, ("module", "kind"))
-        labels = [recipe.label if isinstance(recipe, Recipe) else recipe for recipe in recipes]
-        for label in labels:
-            if label not in self.labels:
-                raise unknown("recipe", label, self.labels)
+        labels = list(map(self._label, recipes))
         return tables.line_up(self.ops, list(dict.fromkeys(labels or self.ops["recipe"])), by)
+
+    def _label(self, recipe: Recipe | str) -> str:
+        label = recipe.label if isinstance(recipe, Recipe) else recipe
+        if label not in self.labels:
+            raise unknown("recipe", label, self.labels)
+        return label
+
+    def report(self, path: str | os.PathLike[str] | None = None, recipe: Recipe | str | None = None) -> Path:
+        """Write one HTML file that opens offline. Its verdict and plots are for `recipe`, by default the fastest.
+
+        With no path it is a new file in the current folder.
+        """
+        from bf16lab.plots.report import page  # Here, so that a study does not load plotly.
+
+        label = self._label(recipe or next(iter(contenders(self).index), self.labels[0]))
+        if self._trials[label].status == "failed":
+            raise ValueError(f"{label} failed, so there is no verdict on it. Choose another recipe.")
+        return files.write_atomically(path or files.unused_name("bf16lab-report", ".html"), page(self, label))
 
     def export_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write one call of each recipe in the Trace Event format, which Perfetto opens."""

@@ -114,14 +114,15 @@ def line_up(table: pd.DataFrame, recipes: list[str], by: str) -> pd.DataFrame:
     By module, those that one fused operator replaced in any of the recipes share a row in all of them.
     """
     table = table[table["recipe"].isin(recipes)]
-    keys = table["kind"] if by == "kind" else table["module"].map(_fusion_groups(table))
+    keys = table["kind"] if by == "kind" else table["module"].map(fusion_groups(table))
     wide = table.assign(key=keys).pivot_table(
         "self_ms", "key", "recipe", aggfunc="sum", fill_value=0.0, sort=False
     )
     return wide.reindex(columns=recipes, fill_value=0.0).rename_axis(index=by, columns=None)
 
 
-def _fusion_groups(table: pd.DataFrame) -> dict[str, str]:
+def fusion_groups(table: pd.DataFrame) -> dict[str, str]:
+    """The row of `line_up` for each module."""
     members: dict[str, list[str]] = {module: [module] for module in table["module"]}
     fused = table[table["covers"].map(bool).astype(bool)]
     readers: dict[str, set[str]] = {}

@@ -38,6 +38,12 @@ class Tuning:
         return self.scores[self.recipe][1]
 
     @property
+    def missed_budget(self) -> bool:
+        """Whether a low precision was tried, and none met the budget."""
+        low = [recipe for recipe in self.study.recipes.values() if recipe.precision != "fp32"]
+        return bool(low) and not any(meets(self.scores[r], self.budget) for r in low if r in self.scores)
+
+    @property
     def speedup(self) -> float:
         return float(self.tried.loc[self.tried["chosen"], "speedup"].iloc[0])
 
@@ -84,11 +90,12 @@ class Tuning:
         title, rows = self._parts()
         return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in self.notes), "", self.code])
 
-    def _repr_html_(self) -> str:
+    def as_html(self) -> str:
         title, rows = self._parts()
-        return as_html_card(
-            title, as_html_table(rows), bullets(self.notes), f"<pre>{escape(self.code)}</pre>"
-        )
+        return as_html_card(title, as_html_table(rows), bullets(self.notes))
+
+    def _repr_html_(self) -> str:
+        return f"{self.as_html()}<pre>{escape(self.code)}</pre>"
 
 
 def meets(scores: tuple[float, float], budget: float) -> bool:

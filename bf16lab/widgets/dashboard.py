@@ -1,108 +1,90 @@
-"""Pick a workload, flip the toggles, and see speedup, time by operator, and error."""
+"""Pick a workload, flip the toggles, and see speedup, time, conversions and error."""
 
 import threading
-from dataclasses import replace
 from html import escape
-from typing import Any
 
 import ipywidgets as widgets
+import torch
 
-from bf16lab import hardware
-from bf16lab.recipe import BEST_BF16, CHOICES, Recipe
+from bf16lab.plots import layers
+from bf16lab.plots.views import VIEWS
+from bf16lab.recipe import BEST_BF16, Recipe, as_recipes
 from bf16lab.study import Study
-from bf16lab.widgets import parts, views
+from bf16lab.study.findings import contenders
+from bf16lab.study.run import Run
+from bf16lab.widgets import cards, parts
+from bf16lab.widgets.choices import Choice, Setup
+from bf16lab.widgets.controls import Controls
+from bf16lab.widgets.experiments import KINDS, Experiments
 from bf16lab.widgets.figures import Figures
-from bf16lab.widgets.lab import Choice, Lab
-from bf16lab.workloads import SAMPLES, Workload
+from bf16lab.widgets.inputs import Panel
+from bf16lab.widgets.lab import Lab
+from bf16lab.widgets.shelf import Shelf
+from bf16lab.workloads import Workload
+from bf16lab.workloads.catalog import default_batch
 
-_HELP = {
-    "fp32": "The model as it is",
-    "bf16": "FP32's range with 8 significant bits",
-    "fp16": "11 significant bits, and nothing above 65,504",
-    "tf32": "FP32 storage with 11-bit matmuls, on CUDA",
-    "precast": "Matmuls and convs in low precision, their weights converted once",
-    "autocast": "Stock torch.autocast, which converts the weights on each call",
-    "full": "Everything converted, as model.to(dtype) does",
-    "native": "The layout that the model has",
-    "channels_last": "The layout that conv kernels want",
-    "none": "Op by op",
-    "fold": "Batch norms folded into the layers before them",
-    "graph": "Fused, prepacked oneDNN kernels; ready in seconds",
-    "compile": "torch.compile with freezing; takes up to a minute",
-}
+_NO_NAME = "Type the name of a model, and press Enter."
+_NOT_SAVED = "The saved study has no run of this recipe. The history lists those that it has."
 
 
 class Dashboard(widgets.VBox):
-    """The lab as a widget. With no workload it starts on a sample. Measuring never blocks the kernel."""
+    """The lab as a widget, on a workload, a name for one, or a saved study. Measuring never blocks the kernel."""
 
-    def __init__(self, workload: Workload | str | None = None, recipe: Recipe = BEST_BF16) -> None:
-        if not isinstance(workload, (Workload, str, type(None))):
+    def __init__(self, workload: Workload | Study | str | None = None, recipe: Recipe = BEST_BF16) -> None:
+        if not isinstance(workload, (Workload, Study, str, type(None))):
             raise TypeError(
                 f"Expected a Workload, such as Workload(model, args=(x,)), not {type(workload).__name__}."
             )
         own = workload if isinstance(workload, Workload) else None
-        self._lab, self._first = Lab(own, self._refresh), recipe
+        name = workload if isinstance(workload, str) else "digits"
+        setup = Setup(name, "named", default_batch(name), "inference", "cpu", torch.get_num_threads())
+        if own:
+            device = next((str(weight.device) for weight in own.model.parameters()), "cpu")
+            setup = Setup(own.name, "own", own.batch_size, "inference", device, setup.threads)
+        self._lab = lab = Lab(Choice(setup, as_recipes(recipe)[0]), own, self._refresh)
         self._drawing = threading.RLock()
-        self._drawn: object = None
-        self._quiet = False
+        self._drawn: dict[str, object] = {}
+        #: The run to compare with, in place of the baseline.
+        self._against: Choice | None = None
 
-        options: list[tuple[str, str]] = [
-            (f"{name}: {sample.about}", name) for name, sample in SAMPLES.items()
-        ]
-        if workload is not None and workload not in SAMPLES:
-            options.insert(0, (own.name, "") if own else (str(workload), str(workload)))
-        start = workload if isinstance(workload, str) else options[0][1]
-        self.workload = widgets.Dropdown(options=options, value=start, layout={"width": "330px"})
-        self.batch = widgets.BoundedIntText(min=1, max=1 << 20, layout={"width": "80px"})
-        self.keep_fp32 = widgets.Text(
-            ", ".join(recipe.keep_fp32), placeholder="module paths or globs", continuous_update=False
+        self.controls = Controls(lab)
+        self.view = widgets.ToggleButtons(options=list(dict.fromkeys([*VIEWS, *KINDS]))).add_class(
+            "bf16lab-tabs"
         )
-        device = next((weight.device for weight in own.model.parameters()), "cpu") if own else "cpu"
-        #: The toggle for each of these fields of the recipe.
-        self.toggles = {
-            name: _toggle(name, recipe, device) for name in ("precision", "casting", "layout", "fusion")
-        }
-        self.view = widgets.ToggleButtons(options=list(views.VIEWS))
-        self._button = widgets.Button(layout={"width": "120px"})
-        self._bar = widgets.FloatProgress(min=0, max=1, layout={"width": "160px"})
-        self._status, self._verdict, self._remarks = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._experiments, self._shelf = Experiments(lab, self._complain), Shelf(lab, self._open)
+        self._button = widgets.Button(layout={"width": "116px"})
+        self._bar = widgets.FloatProgress(min=0, max=1, layout={"width": "140px"})
+        self._status, self._verdict = widgets.HTML(), widgets.HTML()
+        self._layer, self._history, self._code = (Panel(self._act) for _ in range(3))
         self._figures = Figures()
-        fields = {"workload": self.workload, "batch": self.batch, "keep in FP32": self.keep_fp32}
-        super().__init__(
-            [
-                parts.stylesheet(),
-                *(
-                    parts.row(*map(parts.captioned, group, group.values()))
-                    for group in (fields, self.toggles)
-                ),
-                parts.row(self._button, self._bar, self._status),
-                self._verdict,
-                self.view,
-                self._figures,
-                self._remarks,
-            ]
-        )
-        for name in ("bf16lab", "tex2jax_ignore", "mathjax_ignore"):
-            self.add_class(name)
-        self.workload.observe(self._switch_workload, "value")
-        for control in (self.batch, self.keep_fp32, *self.toggles.values()):
-            control.observe(lambda _: self._choose(), "value")
+        results = [self._verdict, self.view, self._layer, self._experiments, self._figures]
+        main = [
+            parts.row(self._button, self._bar, self._status),
+            *results,
+            self._history,
+            self._code,
+            self._shelf,
+        ]
+        columns = widgets.HBox([self.controls, widgets.VBox(main).add_class("bf16lab-main")])
+        super().__init__([parts.stylesheet(), columns.add_class("bf16lab-columns")])
+        for style in ("bf16lab", "tex2jax_ignore", "mathjax_ignore"):
+            self.add_class(style)
         self.view.observe(lambda _: self._refresh(), "value")
+        self._figures.observe(lambda _: self._refresh(), "selected")
         self._button.on_click(self._press)
-        self._switch_workload(None)
+        if isinstance(workload, Study):
+            self._open(f"{workload.workload.name} (saved)", workload)
+        else:
+            lab.choose(lab.wanted)
 
     @property
     def study(self) -> Study | None:
-        """The baseline and every recipe measured so far on the current workload."""
+        """The baseline and every recipe measured so far on the current workload and settings."""
         return self._lab.study
 
     @property
     def recipe(self) -> Recipe:
-        keep = [name.strip() for name in self.keep_fp32.value.split(",") if name.strip()]
-        fields = {name: toggle.value for name, toggle in self.toggles.items()}
-        if fields["precision"] in ("fp32", "tf32"):  # These would only measure one model under two names.
-            fields["casting"], keep = "precast", []
-        return replace(self._first, keep_fp32=keep, **fields)
+        return self._lab.choice.recipe
 
     def wait(self, timeout: float | None = None) -> Study | None:
         """Block until the current choice is measured, and return the study."""
@@ -111,63 +93,94 @@ class Dashboard(widgets.VBox):
         return self.study
 
     def close(self) -> None:
-        if hasattr(self, "_lab"):
+        if hasattr(self, "_figures"):
             self._lab.cancel()
             super().close()
 
-    def _switch_workload(self, _: object) -> None:
-        sample = SAMPLES.get(self.workload.value)
-        self._quiet = True
-        self.batch.value = sample.batch if sample else 1
-        self.batch.disabled = not self.workload.value
-        self.batch.layout.visibility = "visible" if self.workload.value else "hidden"
-        self._quiet = False
-        self._choose()
+    def _open(self, title: str, study: Study) -> None:
+        label = next(iter(contenders(study).index), study.labels[0])
+        self._lab.choose(Choice(self._lab.add_saved(title, study), study.recipes[label]))
 
-    def _choose(self, *, again: bool = False) -> None:
-        low = self.toggles["precision"].value in ("bf16", "fp16")
-        self.toggles["casting"].disabled = self.keep_fp32.disabled = not low
-        if not self._quiet:
-            name = self.workload.value or None
-            self._lab.choose(Choice(name, name and self.batch.value, self.recipe), again=again)
+    def _complain(self, problem: str) -> None:
+        self._lab.problem = problem
+        self._refresh()
 
     def _press(self, _: object) -> None:
         if self._lab.progress:
             self._lab.cancel()
-            self._refresh()
+            self._complain("Cancelled.")
         else:
-            self._choose(again=True)
+            self._lab.choose(self._lab.wanted, again=True)
+
+    def _patterns(self, study: Study) -> list[str]:
+        """The selected layers, as `keep_fp32` takes them."""
+        known = {*study.ops["module"], *study.errors["module"]}
+        return layers.as_patterns(layers.untag(self._figures.selected), known)
+
+    def _act(self, action: str, argument: str) -> None:
+        lab = self._lab
+        if action == "deselect":
+            self._figures.selected = ""
+        elif action == "keep" and lab.study:
+            kept, patterns = set(lab.choice.recipe.keep_fp32), set(self._patterns(lab.study))
+            lab.choose(
+                lab.wanted.with_value("keep_fp32", kept - patterns if patterns <= kept else kept | patterns)
+            )
+        elif action == "show":
+            lab.choose(lab.history[int(argument)])
+        elif action == "compare":
+            chosen = lab.history[int(argument)]
+            self._against = None if chosen == self._against else chosen
+            self._refresh()
+
+    def _runs(self, choice: Choice) -> tuple[Run | None, Run | None]:
+        """The chosen run, and the one that it is shown against."""
+        lab, against = self._lab, self._against
+        run = None if self.controls.awaits_name else lab.run_of(choice)
+        if run is None or against is None or against == choice or against.setup not in lab.studies:
+            return run, run and run.baseline
+        remarks = choice.setup.words(against.setup), against.setup.words(choice.setup)
+        return lab.run_of(choice, remarks[0]), lab.run_of(against, remarks[1])
+
+    def _is_new(self, part: str, *state: object) -> bool:
+        before, self._drawn[part] = self._drawn.get(part), state
+        return before != state
 
     def _refresh(self) -> None:
         with self._drawing:
             lab = self._lab
-            progress, study, label = lab.progress, lab.study, lab.label
+            self.controls.refresh()
+            choice, progress, problem = lab.choice, lab.progress, lab.problem
+            if self._is_new("workload", choice.setup.workload):
+                self._figures.selected = ""
+            run, rival = self._runs(choice)
+            live = choice.setup.origin != "saved"
+            hint = _NO_NAME if self.controls.awaits_name else "" if run or live else _NOT_SAVED
             self._button.description = "Cancel" if progress else "Measure again"
+            self._button.disabled = not live or self.controls.awaits_name
             self._bar.layout.display = None if progress else "none"
-            self._bar.value, text = progress or (0.0, "" if label or lab.problem else "Cancelled.")
-            self._status.value = escape(text)
-            if self._drawn == (showing := (study, label, self.view.value, lab.problem)):
-                return
-            self._drawn = showing
-            failure = parts.problem(lab.problem) if lab.problem else ""
-            # Until the chosen recipe has a result, nothing shows that could be taken for one.
-            if study is None or label not in study.labels:
-                self._verdict.value, self._remarks.value = failure, ""
-                self._figures.draw([])
-                return
-            self._verdict.value = failure + views.verdict(study, label)
-            self._figures.draw(views.VIEWS[self.view.value](study, label))
-            self._remarks.value = views.remarks(study, label)
+            self._bar.value, text = progress or (0.0, "Cancelled." if problem == "Cancelled." else hint)
+            self._status.value = f'<span class="bf16lab-status">{escape(text)}</span>'
+            if self._is_new("verdict", choice, run, rival, problem):
+                failure = parts.problem(problem) if problem not in ("", "Cancelled.") else ""
+                self._verdict.value = failure + cards.headline(choice, run, rival)
+            self._draw(run if run and run.trial.status == "ok" else None, rival, live)
+            if self._is_new("history", choice, self._against, *list(lab.studies.values())):
+                self._history.value, self._code.value = cards.history(lab, self._against), cards.code(choice)
 
-
-def _toggle(field: str, recipe: Recipe, device: Any) -> Any:
-    options = list(CHOICES[field])
-    if field == "precision":
-        options = [
-            name
-            for name in options
-            if name == recipe.precision or hardware.support(name, device) != "unsupported"
-        ]
-    return widgets.ToggleButtons(
-        options=options, value=getattr(recipe, field), tooltips=[_HELP[o] for o in options]
-    )
+    def _draw(self, run: Run | None, rival: Run | None, live: bool) -> None:
+        view, selected = self.view.value, layers.untag(self._figures.selected)
+        result = self._lab.experiment(KINDS.get(view))
+        if self._is_new("figures", self._lab.choice, run, rival, view, result, not self._lab.progress):
+            measured = VIEWS[view](run, rival) if run and rival and view in VIEWS else []
+            if self._lab.progress:  # An empty figure would say that there is nothing, where more is to come.
+                measured = [figure for figure in measured if figure.data]
+            self._figures.draw([*self._experiments.refresh(view), *measured])
+        if self._is_new("layer", run, rival, selected):
+            card = (
+                run
+                and rival
+                and selected
+                and cards.layer(selected, run, rival, self._patterns(run.study), live=live)
+            )
+            self._layer.value = card or ""

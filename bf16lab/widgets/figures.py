@@ -19,6 +19,8 @@ class Figures(anywidget.AnyWidget):
     library = traitlets.Unicode().tag(sync=True)
     config = traitlets.Dict(CONFIG).tag(sync=True)
     figures = traitlets.List(traitlets.Unicode()).tag(sync=True)
+    #: The layers that were clicked last, as `plots.layers.tag` writes them. Every figure marks them.
+    selected = traitlets.Unicode().tag(sync=True)
 
     def __init__(self) -> None:
         super().__init__(library=get_plotlyjs())

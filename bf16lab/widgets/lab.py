@@ -2,128 +2,269 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import count
+from typing import Any
 
 from bf16lab.comparison import compare
+from bf16lab.convergence import converge
 from bf16lab.messages import brief
 from bf16lab.recipe import Recipe
+from bf16lab.runner import fingerprint
 from bf16lab.study import Study, Trial
+from bf16lab.study.run import Run
+from bf16lab.sweeping import sweep
+from bf16lab.tuning import tune
 from bf16lab.turns import CancelledError
+from bf16lab.widgets.choices import Choice, Setup
 from bf16lab.workloads import Workload, load_workload
 
 #: The most seconds that one toggle spends timing.
-_TIME_LIMIT = 4.0
+_TIME_LIMIT = 2.5
+#: How long a toggle waits for the next one.
+_PAUSE_S = 0.12
 
-
-@dataclass(frozen=True)
-class Choice:
-    #: A name for `load_workload`, or None for the user's own workload.
-    workload: str | None
-    batch: int | None
-    recipe: Recipe
-
-    @property
-    def subject(self) -> tuple[str | None, int | None]:
-        return self.workload, self.batch
+Job = Callable[[threading.Event], None]
 
 
 class Lab:
-    """Measures the latest choice in a thread, and calls `changed` from there whenever there is news."""
+    """Runs the latest request in a thread, and calls `changed` whenever there is news."""
 
-    def __init__(self, own: Workload | None, changed: Callable[[], None]) -> None:
+    def __init__(self, wanted: Choice, own: Workload | None, changed: Callable[[], None]) -> None:
+        #: The controls as the user left them, and what that comes to.
+        self.wanted, self.choice = wanted, wanted.effective()
         self.own, self.changed = own, changed
-        self.choice: Choice | None = None
-        #: For each workload and batch, the baseline and every recipe that was tried on it.
-        self.studies: dict[tuple[str | None, int | None], Study] = {}
+        #: The baseline and every recipe that was tried, for each setup.
+        self.studies: dict[Setup, Study] = {}
+        #: Every run, oldest first.
+        self.history: list[Choice] = []
+        #: The results of `tune`, `sweep` and `converge`, under the function and what they hold for.
+        self.experiments: dict[tuple[object, object], Any] = {}
         self.progress: tuple[float, str] | None = None
         self.problem = ""
         self.idle = threading.Event()
         self.idle.set()
         self._lock = threading.RLock()
         self._complete: set[Choice] = set()
-        self._waiting: Choice | None = None
+        self._waiting: Job | None = None
         self._cancel = threading.Event()
         self._loaded: tuple[object, Workload] | None = None
+        self._fingerprint: str | None = None
 
     @property
     def study(self) -> Study | None:
-        return self.studies.get(self.choice.subject) if self.choice else None
+        return self.studies.get(self.choice.setup)
 
     @property
-    def label(self) -> str | None:
-        """The chosen recipe's label, once the study has it."""
-        study, choice = self.study, self.choice
-        return choice.recipe.label if study and choice and choice.recipe.label in study.labels else None
+    def workload(self) -> Workload | None:
+        """The chosen one, if it is at hand."""
+        setup, loaded = self.choice.setup, self._loaded
+        return (
+            self.own
+            if setup.origin == "own"
+            else loaded[1]
+            if loaded and loaded[0] == _subject(setup)
+            else None
+        )
 
-    def choose(self, choice: Choice, *, again: bool = False) -> None:
+    def run_of(self, choice: Choice, remark: str = "") -> Run | None:
+        study = self.studies.get(choice.setup)
+        return (
+            Run(study, choice.recipe.label, remark) if study and choice.recipe.label in study.labels else None
+        )
+
+    def experiment(self, kind: object, choice: Choice | None = None) -> Any:
+        return self.experiments.get(_scope(kind, choice or self.choice))
+
+    def choose(self, wanted: Choice, *, again: bool = False) -> None:
         """Whatever is running for an earlier choice is cancelled."""
         with self._lock:
-            self.cancel()
-            self.choice, self.problem = choice, ""
-            if again or choice not in self._complete:
-                self._complete.discard(choice)
-                self._waiting, self.progress = choice, (0.0, "starting")
-                if self.idle.is_set():
-                    self.idle.clear()
-                    threading.Thread(target=self._work, daemon=True).start()
+            same = wanted.effective() == self.choice
+            self.wanted, self.choice = wanted, wanted.effective()
+            if again or not (same and self.progress):
+                self.cancel()
+                self.problem = ""
+                if self.choice.setup.origin != "saved" and (again or self.choice not in self._complete):
+                    self._complete.discard(self.choice)
+                    self._start(lambda cancel: None)
         self.changed()
+
+    def add_saved(self, title: str, study: Study) -> Setup:
+        """Put a study into the history, under a title that is not taken."""
+        with self._lock:
+            taken = {setup.workload for setup in self.studies} | {self.own and self.own.name}
+            titles = (f"{title} ({number})" if number > 1 else title for number in count(1))
+            setup = Setup.of_saved(next(name for name in titles if name not in taken), study)
+            self.studies[setup] = study
+            self.history = [
+                *self.history,
+                *dict.fromkeys(Choice(setup, trial.recipe) for trial in study.trials),
+            ]
+        return setup
+
+    def tune(self, metric: str, budget: float) -> None:
+        """The answer becomes the choice."""
+        choice = self.choice
+
+        def job(cancel: threading.Event) -> None:
+            best = tune(
+                self._load(choice.setup, cancel), metric, budget, **self._options(choice.setup, cancel)
+            )
+            with self._lock:
+                if not cancel.is_set():
+                    self.experiments[_scope(tune, choice)] = best
+                    self._record(choice.setup, best.study, keep=True)
+                    self.wanted = self.choice = Choice(choice.setup, best.recipe)
+
+        self._restart(job)
+
+    def sweep(self, batches: list[int]) -> None:
+        choice = self.choice
+
+        def job(cancel: threading.Event) -> None:
+            workload = self.own if choice.setup.origin == "own" and self.own else choice.setup.workload
+            options = self._options(choice.setup, cancel) | self._streamed(sweep, choice)
+            sweep(
+                workload,
+                choice.recipe,
+                batches=batches,
+                task=choice.setup.task,
+                time_limit=_TIME_LIMIT,
+                **options,
+            )
+
+        self._restart(job)
+
+    def converge(self) -> None:
+        choice = self.choice
+        lossy = [Recipe(precision="bf16", update="plain")] * (choice.recipe.precision == "bf16")
+
+        def job(cancel: threading.Event) -> None:
+            options = self._options(choice.setup, cancel) | self._streamed(converge, choice)
+            converge(
+                self._load(choice.setup, cancel), [Recipe(), choice.recipe, *lossy], live=False, **options
+            )
+
+        self._restart(job)
 
     def cancel(self) -> None:
         with self._lock:
             self._cancel.set()
             self._waiting = self.progress = None
 
+    def _restart(self, job: Job) -> None:
+        with self._lock:
+            self.cancel()
+            self._start(job)
+        self.changed()
+
+    def _start(self, job: Job) -> None:
+        """After the job, the choice is measured if it needs to be."""
+        self._waiting, self.progress, self.problem = job, (0.0, "starting"), ""
+        if self.idle.is_set():
+            self.idle.clear()
+            threading.Thread(target=self._work, daemon=True).start()
+
     def _work(self) -> None:
         while True:
             with self._lock:
-                choice, self._waiting = self._waiting, None
-                if choice is None:
+                job, self._waiting = self._waiting, None
+                if job is None:
                     self.idle.set()
                     return
                 cancel = self._cancel = threading.Event()
             problem = ""
             try:
-                self._measure(choice, cancel)
+                for step in (self._notice_edits, job, self._measure):
+                    if not cancel.wait(_PAUSE_S if step == self._notice_edits else 0):
+                        step(cancel)
             except CancelledError:
                 pass
             except Exception as error:
-                problem = brief(error).removeprefix("TrialError: ")
+                problem = brief(error).removeprefix(f"{type(error).__name__}: ")
             with self._lock:
                 if not cancel.is_set():
                     self.progress, self.problem = None, problem
             self.changed()
 
-    def _measure(self, choice: Choice, cancel: threading.Event) -> None:
+    def _options(self, setup: Setup, cancel: threading.Event) -> dict[str, Any]:
         def progress(done: float, text: str) -> None:
             with self._lock:
                 if not cancel.is_set():
                     self.progress = done, text
             self.changed()
 
+        return {"device": setup.device, "threads": setup.threads, "progress": progress, "cancel": cancel}
+
+    def _streamed(self, kind: object, choice: Choice) -> dict[str, Any]:
+        def update(result: object) -> None:
+            self.experiments[_scope(kind, choice)] = result
+            self.changed()
+
+        return {"on_update": update}
+
+    def _load(self, setup: Setup, cancel: threading.Event) -> Workload:
+        if setup.origin == "own" and self.own and setup.batch:
+            return self.own.with_batch(setup.batch)
+        if self._loaded is None or self._loaded[0] != _subject(setup):
+            self._options(setup, cancel)["progress"](0.0, f"loading {setup.workload}")
+            self._loaded = None
+            self._loaded = _subject(setup), load_workload(setup.workload, batch=setup.batch)
+        return self._loaded[1]
+
+    def _notice_edits(self, _: threading.Event) -> None:
+        """Once the user's model has changed, its runs stay in the history, apart from the new ones."""
+        if self.own is None:
+            return
+        before, self._fingerprint = self._fingerprint, fingerprint(self.own)
+        with self._lock:
+            for setup in [s for s in self.studies if s.origin == "own" and before != self._fingerprint]:
+                self.history = [choice for choice in self.history if choice.setup != setup]
+                self._complete = {choice for choice in self._complete if choice.setup != setup}
+                self.add_saved(
+                    f"{setup.workload}, batch {setup.batch}, before it changed", self.studies.pop(setup)
+                )
+                self.experiments = {}
+
+    def _measure(self, cancel: threading.Event) -> None:
+        choice = self.choice
+        if cancel.is_set() or choice in self._complete:
+            return
+
         def update(study: Study) -> None:
-            if not cancel.is_set() and (study.trials[-1].samples_ms or study.trials[-1].status == "failed"):
-                self.studies[choice.subject] = _merged(self.studies.get(choice.subject), study)
+            last = study.trials[-1]
+            if not cancel.is_set() and (last.samples_ms or last.status == "failed"):
+                self._record(choice.setup, study)
                 self.changed()
 
-        if self._loaded is None or self._loaded[0] != choice.subject:
-            progress(0.0, f"loading {choice.workload or 'the model'}")
-            self._loaded = None
-            workload = (
-                self.own if choice.workload is None else load_workload(choice.workload, batch=choice.batch)
-            )
-            assert workload is not None
-            self._loaded = choice.subject, workload
         recipes = [] if choice.recipe == Recipe() else [choice.recipe]
-        options = {"time_limit": _TIME_LIMIT, "progress": progress, "cancel": cancel, "on_update": update}
-        study = compare(self._loaded[1], recipes, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = self._options(choice.setup, cancel) | {
+            "task": choice.setup.task,
+            "time_limit": _TIME_LIMIT,
+        }
+        study = compare(self._load(choice.setup, cancel), recipes, on_update=update, **options)
         if not cancel.is_set() and study.trials[-1].status == "ok":
-            self._complete.add(choice)
+            self._complete |= {choice, Choice(choice.setup, Recipe())}
+
+    def _record(self, setup: Setup, latest: Study, *, keep: bool = False) -> None:
+        """Merge new trials into the setup's study. With `keep`, those that it has already stay as they are."""
+        with self._lock:
+            earlier = self.studies.get(setup)
+            trials: dict[Recipe, Trial] = {trial.recipe: trial for trial in earlier.trials} if earlier else {}
+            for trial in latest.trials:
+                # The baseline keeps its tables until new ones arrive.
+                if trial.recipe not in trials or not (keep or (trial.recipe == Recipe() and not trial.ops)):
+                    trials[trial.recipe] = trial
+            self.studies[setup] = replace(latest, trials=list(trials.values()))
+            self.history = list(dict.fromkeys([*self.history, *(Choice(setup, recipe) for recipe in trials)]))
 
 
-def _merged(history: Study | None, latest: Study) -> Study:
-    """The history with the latest trials in it. The baseline keeps its tables until new ones arrive."""
-    trials: dict[Recipe, Trial] = {trial.recipe: trial for trial in history.trials} if history else {}
-    for trial in latest.trials:
-        if trial.recipe != Recipe() or trial.ops or trial.recipe not in trials:
-            trials[trial.recipe] = trial
-    return replace(latest, trials=list(trials.values()))
+def _subject(setup: Setup) -> tuple[str, int | None]:
+    return setup.workload, setup.batch
+
+
+def _scope(kind: object, choice: Choice) -> tuple[object, object]:
+    """Tuning holds for any recipe, and a sweep for any batch."""
+    return kind, choice.setup if kind is tune else choice.with_value(
+        "batch", None
+    ) if kind is sweep else choice

@@ -13,7 +13,7 @@ def stylesheet() -> Any:
 
 
 def captioned(caption: str, control: Any) -> Any:
-    return widgets.VBox([widgets.HTML(f'<span class="bf16lab-caption">{escape(caption)}</span>'), control])
+    return widgets.VBox([widgets.HTML(f'<span class="bf16lab-help">{escape(caption)}</span>'), control])
 
 
 def row(*children: Any) -> Any:

@@ -51,6 +51,10 @@ SAMPLES = {
 }
 
 
+def default_batch(name: str) -> int:
+    return SAMPLES[name.lower()].batch if name.lower() in SAMPLES else 1
+
+
 def load_workload(
     name: str | os.PathLike[str],
     *,

@@ -1,14 +1,15 @@
 """A model, the inputs to run it on, and how to score it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn, optim
 
 from bf16lab import trees
-from bf16lab.messages import randomness
+from bf16lab.messages import randomness, require_count
 
 
 @dataclass(repr=False, eq=False)
@@ -69,6 +70,56 @@ class Workload:
     @property
     def all_batches(self) -> list[Batch]:
         return [Batch(self.args, self.kwargs, self.target), *self.batches]
+
+    @property
+    def batch_size(self) -> int:
+        """The first dimension of the example's first tensor."""
+        tensors = trees.named_tensors((self.args, self.kwargs)).values()
+        return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+
+    def with_batch(self, size: int) -> "Workload":
+        """The same model on `size` samples a batch, from the example and then from other batches of its shape.
+
+        Each tensor whose first dimension is the batch size counts as batched.
+        """
+        require_count("batch", size)
+        before = self.batch_size
+        if size == before:
+            return self
+        if not any(tensor.ndim for tensor in trees.named_tensors((self.args, self.kwargs)).values()):
+            raise ValueError(
+                f"{self.name} has no tensor among its inputs, so it has no batch size to change."
+            )
+
+        def regrouped(batches: Sequence[Batch]) -> list[Batch]:
+            flat = [trees.named_tensors(batch) for batch in batches]
+            forms = [{name: tensor.shape for name, tensor in tensors.items()} for tensors in flat]
+            alike = [tensors for tensors, form in zip(flat, forms, strict=True) if form == forms[0]]
+            pools = {
+                name: torch.cat([tensors[name] for tensors in alike])
+                for name, shape in forms[0].items()
+                if shape[:1] == (before,)
+            }
+
+            def batch(start: int) -> Batch:
+                rows = torch.arange(start, start + size) % (before * len(alike))
+                return trees.map_named(lambda name, t: pools[name][rows] if name in pools else t, batches[0])  # type: ignore[no-any-return]
+
+            return [
+                batch(index * size) for index in range(min(max(1, before * len(alike) // size), len(batches)))
+            ]
+
+        first, *rest = regrouped(self.all_batches)
+        repeats = f"The workload has fewer than {size} samples, so they repeat within a batch."
+        return replace(
+            self,
+            args=first.args,
+            kwargs=first.kwargs,
+            target=first.target,
+            batches=rest,
+            train_batches=self.train_batches and regrouped(self.train_batches),
+            notes=[*self.notes, *[repeats] * (size > before * len(self.all_batches))],
+        )
 
     @property
     def metric_name(self) -> str | None:
