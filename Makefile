@@ -10,10 +10,8 @@ install: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-# The server listens on loopback only, and Jupyter's random token stays on. PATH makes it start this environment's kernel.
 lab: install
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab --ip=127.0.0.1 --ServerApp.root_dir=. \
-		$$([ "$$(id -u)" = 0 ] && echo --allow-root) $(LAB_FLAGS) notebooks/00-dashboard.ipynb
+	$(BIN)/bf16lab lab . -- $(LAB_FLAGS)
 
 test: install
 	$(BIN)/ruff check .

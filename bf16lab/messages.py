@@ -28,6 +28,11 @@ def brief(error: BaseException) -> str:
     return " ".join([text, *getattr(error, "__notes__", [])])
 
 
+def explain(error: BaseException) -> str:
+    """An exception for a user. Its type is left out where the message is a sentence of its own."""
+    return brief(error).removeprefix(f"{type(error).__name__}: " * (not isinstance(error, LookupError)))
+
+
 def place(path: str) -> str:
     """A module path for use in a sentence. The root's path is empty."""
     return path or "the model"

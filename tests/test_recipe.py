@@ -50,3 +50,18 @@ def test_a_misspelling_gets_the_nearest_value(fields, hint):
 
 def test_every_pass_can_be_named():
     assert tuple(PASSES) == PASS_NAMES
+
+
+def test_a_label_names_its_recipe():
+    chance = random.Random(0)
+    for _ in range(200):
+        recipe = Recipe(
+            **{name: chance.choice(values) for name, values in CHOICES.items()},
+            keep_fp32=chance.sample(["a.*", "Head", "b.0"], chance.randrange(3)),
+            skip_passes=chance.sample(PASS_NAMES, chance.randrange(3)),
+            backend=chance.choice(["inductor", "openvino"]),
+            loss_scaling=chance.random() < 0.5,
+        )
+        words = recipe.label.split()
+        chance.shuffle(words)
+        assert Recipe.parse(" ".join(words)) == recipe

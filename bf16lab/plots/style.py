@@ -128,6 +128,12 @@ def figure(
         "height": 120 if not traces else 380 if rows is None else 130 + 26 * rows,
         "margin": {"l": 10, "r": 20, "t": 66, "b": 40},
         "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+        "modebar": {
+            "bgcolor": "rgba(0,0,0,0)",
+            "color": GREY,
+            "activecolor": SKY,
+            "remove": ["select", "lasso"],
+        },
         "xaxis": axis | (x or {}),
         "yaxis": axis | (y or {}),
     }

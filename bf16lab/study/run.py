@@ -77,7 +77,7 @@ def verdict(run: Run, rival: Run) -> str:
         return f"{who}: {text}" if text and rival != run else ""
 
     paired = figure(statistics.median(trial.baseline_ms)) if trial.baseline_ms else ""
-    times = f"{figure(row['median_ms'])} ms" + (f" against {paired}" if paired else "")
+    times = f"{figure(row['median_ms'])}{paired and ' vs '}{paired} ms"
     other = f"{rival.row['speedup']:.2f}x, {figure(rival.row['median_ms'])} ms"
     interval = f"95%: {row['speedup_low']:.2f} to {row['speedup_high']:.2f}" if paired else "the baseline"
     each = [tile("Speedup", f"{row['speedup']:.2f}x", interval, times, "" if plain else theirs(other))]

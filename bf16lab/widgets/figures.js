@@ -30,7 +30,7 @@ function mark({ data, layout }, selected, ink) {
     } else {
       trace.selectedpoints = points;
       trace.selected = { marker: { opacity: 1, ...(typeof trace.marker?.size === "number" && { size: 12 }) } };
-      trace.unselected = { marker: { opacity: 0.3 } };
+      trace.unselected = { marker: { opacity: trace.type === "bar" ? 0.35 : 0.6 } };
     }
   }
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 from bf16lab.comparison import compare
 from bf16lab.convergence import converge
-from bf16lab.messages import brief
+from bf16lab.messages import explain
 from bf16lab.recipe import Recipe
 from bf16lab.runner import fingerprint
 from bf16lab.study import Study, Trial
@@ -181,7 +181,7 @@ class Lab:
             except CancelledError:
                 pass
             except Exception as error:
-                problem = brief(error).removeprefix(f"{type(error).__name__}: ")
+                problem = explain(error)
             with self._lock:
                 if not cancel.is_set():
                     self.progress, self.problem = None, problem

@@ -1,0 +1,114 @@
+"""The subcommands that measure. Each takes the parsed options and returns what to print and write."""
+
+import json
+import runpy
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+import bf16lab
+from bf16lab.messages import unknown
+from bf16lab.study import Study
+from bf16lab.study.findings import contenders
+from bf16lab.workloads import Workload, load_workload
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    data: dict[str, Any]
+    #: Each limit that was missed, as a sentence.
+    misses: Sequence[str] = ()
+    #: These write files. They run after the printing, so a full disk loses no result.
+    writes: Sequence[Callable[[], Path]] = ()
+
+
+def _given(options: Namespace, names: str) -> dict[str, Any]:
+    return {name: value for name in names.split() if (value := getattr(options, name)) is not None}
+
+
+def _records(table: pd.DataFrame) -> Any:
+    """JSON has no NaN or infinity: both become null."""
+    return json.loads(table.to_json(orient="records", double_precision=15))
+
+
+def _workload(options: Namespace) -> Workload:
+    given = _given(options, "batch data pretrained length table_rows")
+    file, _, function = options.workload.rpartition(":")
+    if options.workload.endswith(".py"):
+        raise ValueError(f"Name the function that returns the Workload, as in {options.workload}:make.")
+    if not file.endswith(".py"):
+        return load_workload(options.workload, **given)
+    for name in given.keys() - {"batch"}:
+        raise ValueError(f"--{name.replace('_', '-')} does not apply to a workload from your own file.")
+    path = Path(file).expanduser().resolve(strict=True)
+    sys.path.insert(0, str(path.parent))
+    names = runpy.run_path(str(path))
+    if function not in names:
+        raise unknown("function", function, [name for name, value in names.items() if callable(value)])
+    workload = names[function]() if callable(names[function]) else names[function]
+    if not isinstance(workload, Workload):
+        kind = type(workload).__name__
+        raise TypeError(f"{function} must return a Workload, such as Workload(model, args=(x,)), not {kind}.")
+    return workload.with_batch(given["batch"]) if given else workload
+
+
+def _about(study: Study) -> dict[str, Any]:
+    return {"workload": _records(pd.DataFrame([asdict(study.workload)]))[0], "machine": asdict(study.machine)}
+
+
+def _writes(
+    study: Study, options: Namespace, recipe: bf16lab.Recipe | None = None
+) -> list[Callable[[], Path]]:
+    save, report = partial(study.save, options.save), partial(study.report, options.report, recipe)
+    return [write for write in (save, report) if write.args[0]]
+
+
+def _too_slow(label: str, speedup: float, options: Namespace) -> list[str]:
+    least = options.min_speedup
+    return [f"{label} runs at {speedup:.2f}x, under {least:g}x."] if least and not speedup >= least else []
+
+
+def hardware(options: Namespace) -> Answer:
+    machine = bf16lab.probe_hardware()
+    return Answer(repr(machine), asdict(machine))
+
+
+def compare(options: Namespace) -> Answer:
+    """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
+    settings = _given(options, "task tables isa time_limit device threads")
+    study = bf16lab.compare(_workload(options), options.recipes, **settings)
+    judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
+    misses = []
+    for row in list[Any](study.summary[study.summary["recipe"].isin(judged)].itertuples()):
+        if row.status == "failed":
+            misses.append(f"{row.recipe} failed. {row.notes}")
+            continue
+        if options.budget is not None and not row.error <= options.budget:
+            misses.append(f"{row.recipe} errs by {row.error:.2g}, over the budget of {options.budget:g}.")
+        misses += _too_slow(row.recipe, row.speedup, options)
+    data = _about(study) | {"summary": _records(study.summary), "findings": study.findings, "missed": misses}
+    return Answer(repr(study), data, misses, _writes(study, options))
+
+
+def tune(options: Namespace) -> Answer:
+    settings = _given(options, "metric budget precisions time_limit device threads")
+    best = bf16lab.tune(_workload(options), **settings)
+    misses = [f"No low precision meets the budget of {best.budget:g}."] * best.missed_budget
+    misses += _too_slow(best.recipe.label, best.speedup, options)
+    data = _about(best.study) | {
+        "recipe": best.recipe.label,
+        "code": best.code,
+        "metric": best.metric,
+        "budget": best.budget,
+        "tried": _records(best.tried),
+        "notes": best.notes,
+        "missed": misses,
+    }
+    return Answer(repr(best), data, misses, _writes(best.study, options, best.recipe))

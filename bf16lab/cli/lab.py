@@ -1,0 +1,51 @@
+"""`bf16lab lab`: copy the notebooks out of the package, and open them."""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+#: A wheel holds the two folders. In a checkout they lie beside the package.
+_SOURCE = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_FILES = ("notebooks/*.ipynb", "data/*.*")
+
+
+def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The files that were copied, and those that were there with other content, which stay."""
+    copied, kept = [], []
+    for source in sorted(path for pattern in _FILES for path in _SOURCE.glob(pattern)):
+        target = folder / source.relative_to(_SOURCE)
+        if not os.path.lexists(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft = target.with_name(f".{target.name}.{os.getpid()}")
+            try:
+                shutil.copyfile(source, draft)
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+            copied.append(target)
+        elif not target.is_file() or target.read_bytes() != source.read_bytes():
+            kept.append(target)
+    return copied, kept
+
+
+def open_lab(folder: Path, flags: Sequence[str], *, start: bool) -> int:
+    """The server listens on loopback only, and Jupyter's random token stays on."""
+    folder = folder.expanduser().resolve()
+    copied, kept = copy_out(folder)
+    if copied or not start:
+        print(f"Copied {len(copied)} files to {folder}.", flush=True)
+    if kept:
+        print(f"Kept your own {', '.join(path.name for path in kept)}. Delete one to get ours.", flush=True)
+    if not start:
+        return 0
+    own = [] if any(flag.startswith("--ip") for flag in flags) else ["--ip=127.0.0.1"]
+    own += ["--allow-root"] * (os.geteuid() == 0)
+    # The notebooks must get this environment's kernel, whatever others the user has installed.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    environment = os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"}
+    os.chdir(folder)
+    command = ["-m", "jupyterlab", "notebooks/00-dashboard.ipynb", "--ServerApp.root_dir=.", *own, *flags]
+    return os.execve(sys.executable, [sys.executable, *command], environment)
