@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from bf16lab.comparison import compare, weigh_passes
     from bf16lab.convergence import converge
     from bf16lab.hardware import probe_hardware
+    from bf16lab.published import reproduce
     from bf16lab.study import Study
-    from bf16lab.sweeping import sweep
+    from bf16lab.sweeping import Sweep, compare_hosts, sweep
     from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
     from bf16lab.tuning import blame, tune
     from bf16lab.widgets import Dashboard, FormatExplorer
@@ -26,9 +27,11 @@ __all__ = [
     "FormatExplorer",
     "Recipe",
     "Study",
+    "Sweep",
     "Workload",
     "blame",
     "compare",
+    "compare_hosts",
     "converge",
     "enable_auto_mixed_precision",
     "formats",
@@ -39,6 +42,7 @@ __all__ = [
     "optimize_training",
     "plots",
     "probe_hardware",
+    "reproduce",
     "sweep",
     "tune",
     "weigh_passes",
@@ -48,15 +52,18 @@ _HOMES = {
     "Dashboard": "widgets",
     "FormatExplorer": "widgets",
     "Study": "study",
+    "Sweep": "sweeping",
     "Workload": "workloads",
     "blame": "tuning",
     "compare": "comparison",
+    "compare_hosts": "sweeping",
     "converge": "convergence",
     "enable_auto_mixed_precision": "transforms",
     "load_workload": "workloads",
     "optimize": "transforms",
     "optimize_training": "transforms",
     "probe_hardware": "hardware",
+    "reproduce": "published",
     "sweep": "sweeping",
     "tune": "tuning",
     "weigh_passes": "comparison",

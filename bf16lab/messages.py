@@ -1,6 +1,7 @@
 """The wording that error messages and notes share."""
 
 import math
+import signal
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from html import escape
@@ -33,9 +34,19 @@ def explain(error: BaseException) -> str:
     return brief(error).removeprefix(f"{type(error).__name__}: " * (not isinstance(error, LookupError)))
 
 
+def ending(code: int) -> str:
+    """How a process ended, to follow its name."""
+    cause = f"was ended by {signal.Signals(-code).name}." if code < 0 else f"exited with code {code}."
+    return cause + " It probably ran out of memory: try a smaller batch." * (code == -signal.SIGKILL)
+
+
 def place(path: str) -> str:
     """A module path for use in a sentence. The root's path is empty."""
     return path or "the model"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def listing(names: Iterable[str], most: int = 3) -> str:
@@ -49,6 +60,12 @@ def figure(value: float, digits: int = 3) -> str:
     if math.isnan(value):
         return ""
     return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) and abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def filled_columns(rows: Sequence[Sequence[str]]) -> list[list[str]]:
+    """A table without the columns that have only a header."""
+    filled = [column for column in zip(*rows, strict=True) if any(column[1:]) or len(rows) == 1]
+    return [list(line) for line in zip(*filled, strict=True)]
 
 
 def as_columns(rows: Sequence[Sequence[str]]) -> list[str]:

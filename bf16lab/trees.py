@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterator
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -166,3 +167,8 @@ def as_call(args: Any, kwargs: Any) -> Call:
             "Pass keyword inputs as kwargs={...}."
         )
     return tuple(args), dict(kwargs or {})
+
+
+def device_of(model: torch.nn.Module, call: Any) -> torch.device:
+    tensors = chain(model.parameters(), model.buffers(), named_tensors(call).values())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))

@@ -11,7 +11,7 @@ LAYERS = [
     "cli __main__",
     "widgets",
     "plots",
-    "sweeping tuning comparison convergence study progress",
+    "published sweeping tuning comparison executors job convergence study progress",
     "runner",
     "measure",
     "transforms",

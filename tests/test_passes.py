@@ -21,7 +21,6 @@ from helpers import (
 from torch import nn
 
 from bf16lab import Recipe, _onednn, optimize
-from bf16lab.recipe import PASS_NAMES
 from bf16lab.transforms.graph.passes import PASSES
 from bf16lab.workloads.dlrm import DLRM
 
@@ -307,7 +306,7 @@ def test_nan_is_never_hidden(activation):
     torch.testing.assert_close(fast(x), model(x), equal_nan=True)
 
 
-@pytest.mark.parametrize("name", PASS_NAMES)
+@pytest.mark.parametrize("name", PASSES)
 def test_each_pass_can_be_skipped(name):
     def forward(m, x, dense, ids):
         return m.cnn(x), m.dlrm(dense, ids), m.a(dense) * m.b(dense), m.c(dense) + dense
@@ -316,7 +315,7 @@ def test_each_pass_can_be_skipped(name):
     inputs = images(), torch.rand(2, 13), torch.randint(9, (2, 26))
     fast = optimize(model, inputs, replace(GRAPH, skip_passes=name))
     assert_agrees(model, fast, *inputs)
-    missing = set(PASS_NAMES) - set(fast.optimization.counts)
+    missing = set(PASSES) - set(fast.optimization.counts)
     dependent = {"fold_constants": ["dot_interaction"], "fold_batch_norm": ["conv_add", "conv_activation"]}
     assert missing == {name, *dependent.get(name, [])}
 

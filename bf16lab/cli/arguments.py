@@ -7,7 +7,7 @@ from pathlib import Path
 from bf16lab import __version__
 from bf16lab.recipe import Recipe
 
-_EXITS = "Exit codes: 0, done; 1, a budget or a least speedup was missed; 2, bad input or an error."
+_EXITS = "Exit codes: 0, done; 1, a limit was missed or a recipe failed; 2, bad input or an error."
 
 
 def _recipe(label: str) -> Recipe:
@@ -43,19 +43,23 @@ def _workload_options(add: Callable[..., object]) -> None:
     add("--pretrained", action="store_true", default=None, help="download a sample's trained weights")
     add("--length", type=int, metavar="N", help="tokens in a sequence")
     add("--table-rows", type=int, metavar="N", help="rows in each of DLRM's tables")
+    add("--device", help="cpu or cuda")
+    add("--threads", type=int, metavar="N", help="CPU threads for one call")
 
 
 def _study_options(add: Callable[..., object]) -> None:
-    add("--device", help="cpu or cuda")
-    add("--threads", type=int, metavar="N", help="CPU threads for one call")
     add("--min-speedup", type=_amount, metavar="X", help="exit with 1 if the speedup is less")
     add("--save", type=_target, metavar="FILE", help="write the study, as JSON")
     add("--report", type=_target, metavar="FILE", help="write the report, as HTML")
 
 
-def _recipe_option(add: Callable[..., object], default: str) -> None:
+def _compare_options(add: Callable[..., object], default: str) -> None:
+    _workload_options(add)
     about = f'a label such as "bf16 channels_last graph"; repeat it for more (default: {default})'
     add("--recipe", type=_recipe, action="append", dest="recipes", metavar="LABEL", help=about)
+    add("--task", choices=["inference", "training"])
+    add("--isa", help="run as an older CPU would: AVX2, AVX512_CORE or AVX512_CORE_BF16")
+    add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
 
 
 def parser() -> ArgumentParser:
@@ -80,12 +84,9 @@ def parser() -> ArgumentParser:
     measuring("hardware", "Say which formats this machine runs natively.")
 
     add = measuring("compare", "Measure recipes against FP32.")
-    _workload_options(add)
-    _recipe_option(add, "the standard ladder")
-    add("--task", choices=["inference", "training"])
+    _compare_options(add, "the standard ladder")
     add("--tables", nargs="*", metavar="NAME", help="of ops, conversions and errors; none is quickest")
-    add("--isa", help="run as an older CPU would: AVX2, AVX512_CORE or AVX512_CORE_BF16")
-    add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
+    add("--instances", type=int, metavar="N", help="run this many pinned processes at once")
     add("--budget", type=_amount, metavar="E", help="exit with 1 if the relative error is more")
     _study_options(add)
 
@@ -104,4 +105,16 @@ def parser() -> ArgumentParser:
     )
     add("--time-limit", type=_amount, metavar="S", help="the most seconds for the search")
     _study_options(add)
+
+    add = measuring("sweep", "Compare at several batch sizes or numbers of instances.")
+    _compare_options(add, "fused BF16")
+    add("--batches", type=int, nargs="+", metavar="N")
+    add("--instances", type=int, nargs="*", metavar="N", help="with no number: each even split of the cores")
+    add("--save", type=_target, metavar="FILE", help="write the sweep after each point, and resume from it")
+
+    add = measuring("reproduce", "Run Intel's published BF16 experiment here.")
+    add("--model", action="append", dest="models", metavar="NAME", help="only dlrm, bert-large or resnext101")
+    add("--task", action="append", dest="tasks", choices=["inference", "training"])
+    add("--small", action="store_false", dest="full_size", help="let small models stand in")
+    add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
     return top

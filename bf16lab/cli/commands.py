@@ -82,7 +82,7 @@ def hardware(options: Namespace) -> Answer:
 
 def compare(options: Namespace) -> Answer:
     """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
-    settings = _given(options, "task tables isa time_limit device threads")
+    settings = _given(options, "task tables isa time_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)
     judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
     misses = []
@@ -112,3 +112,25 @@ def tune(options: Namespace) -> Answer:
         "missed": misses,
     }
     return Answer(repr(best), data, misses, _writes(best.study, options, best.recipe))
+
+
+def _failures(summary: pd.DataFrame, *names: str) -> list[str]:
+    failed = summary[summary["status"] == "failed"].to_dict("records")
+    return [f"{', '.join(row[name] for name in names)} failed. {row['notes']}" for row in failed]
+
+
+def sweep(options: Namespace) -> Answer:
+    settings = _given(options, "task isa time_limit device threads batches save")
+    options.batch = options.batch or max(options.batches or [0]) or None  # So that no sample has to repeat.
+    instances = "all" if options.instances == [] else options.instances
+    result = bf16lab.sweep(_workload(options), options.recipes, instances=instances, **settings)
+    misses = _failures(result.summary, "setting", "recipe")
+    data = {"summary": _records(result.summary), "findings": result.findings, "missed": misses}
+    return Answer(repr(result), data, misses)
+
+
+def reproduce(options: Namespace) -> Answer:
+    result = bf16lab.reproduce(**_given(options, "models tasks full_size time_limit"))
+    misses = _failures(result.summary, "task", "workload")
+    data = {"summary": _records(result.summary), "departures": result.departures, "missed": misses}
+    return Answer(repr(result), data, misses)

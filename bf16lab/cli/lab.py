@@ -6,17 +6,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-_PACKAGE = Path(__file__).parent.parent
-#: A wheel holds the two folders. In a checkout they lie beside the package.
-_SOURCE = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+from bf16lab import bundle
+
 _FILES = ("notebooks/*.ipynb", "data/*.*")
 
 
 def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
     """The files that were copied, and those that were there with other content, which stay."""
     copied, kept = [], []
-    for source in sorted(path for pattern in _FILES for path in _SOURCE.glob(pattern)):
-        target = folder / source.relative_to(_SOURCE)
+    for source in sorted(path for pattern in _FILES for path in bundle.ROOT.glob(pattern)):
+        target = folder / source.relative_to(bundle.ROOT)
         if not os.path.lexists(target):
             target.parent.mkdir(parents=True, exist_ok=True)
             draft = target.with_name(f".{target.name}.{os.getpid()}")

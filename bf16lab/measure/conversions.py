@@ -15,6 +15,7 @@ from bf16lab.measure.taps import Site, sites_reported
 from bf16lab.measure.work import size_in_bytes
 
 _CONVERTERS = ("aten::_to_copy", "aten::contiguous", "aten::clone")
+_TRANSPOSES = {"nchwtonhwc": ("abcd", "acdb"), "nhwctonchw": ("acdb", "abcd")}
 _ONEDNN_DTYPES = {"f32": ("fp32", 4), "bf16": ("bf16", 2), "f16": ("fp16", 2)}
 
 
@@ -77,6 +78,22 @@ def describe_copy(site: Site, source: Input, target: Input, is_weight: bool) -> 
     words = _words(source.dtype, tags[0]), _words(target.dtype, tags[1])
     role = "weight" if is_weight else "activation"
     return Conversion(site.module, kind, role, *words, *tags, site.phase), size_in_bytes(target)
+
+
+def transposes(site: Site, event: Event) -> Iterator[tuple[Conversion, int, float]]:
+    """cuDNN's layout changes within a conv, with their microseconds. A kernel's name does not give its bytes."""
+    for inner in (event, *event.descendants()):
+        for name, us in inner.kernels:
+            for mark, tags in _TRANSPOSES.items():
+                if mark in name.lower():
+                    source, target = (
+                        _words(event.tensors[0].dtype if event.tensors else "", tag) for tag in tags
+                    )
+                    yield (
+                        Conversion(site.module, "reorder", "activation", source, target, *tags, site.phase),
+                        0,
+                        us,
+                    )
 
 
 def reorders(fast: nn.Module, call: Callable[[], object]) -> Iterator[tuple[Conversion, int, float]]:

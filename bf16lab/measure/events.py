@@ -1,12 +1,15 @@
 """Run torch's profiler and return its events as a tree."""
 
 import json
+import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from bf16lab import onednn_log
@@ -21,6 +24,10 @@ DTYPES = {
     "int": ("int32", 4),
     "bool": ("bool", 1),
 }
+#: The variable that names a folder for temporary files, which goes with the worker however that ends.
+SCRATCH = "BF16LAB_SCRATCH"
+_OPERATORS = ("cpu_op", "user_annotation")
+_LAUNCHES, _KERNELS = ("cuda_runtime", "cuda_driver"), ("kernel", "gpu_memcpy", "gpu_memset")
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Event:
     duration_us: float
     details: dict[str, Any]
     children: list["Event"] = field(default_factory=list)
+    #: The GPU kernels that it launched itself, each with its microseconds.
+    kernels: list[tuple[str, float]] = field(default_factory=list)
 
     @property
     def tensors(self) -> list[Input]:
@@ -65,31 +74,45 @@ class Event:
             yield from child.descendants()
 
 
-def record(work: Callable[[], object], **options: Any) -> list[dict[str, Any]]:
-    """The raw events of `work`, in order of time."""
-    with (
-        onednn_log.captured(2),
-        profile(activities=[ProfilerActivity.CPU], acc_events=False, **options) as profiler,
-    ):
-        work()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "trace.json"
-        profiler.export_chrome_trace(str(path))
-        events = json.loads(path.read_text(encoding="utf-8"))["traceEvents"]
-    timed = [
-        event for event in events if event.get("cat") in ("cpu_op", "user_annotation", "cpu_instant_event")
-    ]
-    return sorted(timed, key=lambda event: (event["ts"], -event.get("dur", 0)))
+def record(work: Callable[[], object], *, gpu: bool = False, **options: Any) -> list[dict[str, Any]]:
+    """The raw events of `work`. With `gpu`, also its kernels, and the calls that launched them."""
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu]
+    # A GPU's backward would run on a thread of its own, outside the ranges that name the modules.
+    with onednn_log.captured(2), torch.autograd.set_multithreading_enabled(False):  # noqa: SIM117
+        with profile(activities=activities, acc_events=False, **options) as profiler:
+            work()
+    with tempfile.NamedTemporaryFile(suffix=".json", dir=os.environ.get(SCRATCH)) as file:
+        profiler.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text(encoding="utf-8"))["traceEvents"]
+    return sorted((event for event in events if "ts" in event), key=lambda e: (e["ts"], -e.get("dur", 0)))
 
 
 def as_trees(raw: list[dict[str, Any]]) -> list[Event]:
+    """If any kernel ran on a GPU, each event lasts as long as the kernels that were launched inside it."""
+    kernels = defaultdict(list)
+    for entry in raw:
+        if entry.get("cat") in _KERNELS:
+            kernels[entry["args"]["correlation"]].append(entry)
     roots: list[Event] = []
     stacks: dict[object, list[Event]] = {}
-    for entry in raw:
+    for entry in (entry for entry in raw if entry.get("cat") in (*_OPERATORS, *_LAUNCHES)):
         event = Event(entry["name"], entry["ts"], entry.get("dur", 0), entry.get("args", {}))
         stack = stacks.setdefault(entry["tid"], [])
         while stack and event.start_us >= stack[-1].start_us + stack[-1].duration_us:
             stack.pop()
-        (stack[-1].children if stack else roots).append(event)
-        stack.append(event)
+        if entry["cat"] in _OPERATORS:
+            (stack[-1].children if stack else roots).append(event)
+            stack.append(event)
+        elif stack:
+            stack[-1].kernels += [
+                (k["name"], k["dur"]) for k in kernels.pop(event.details.get("correlation"), [])
+            ]
+    if any(entry.get("cat") in _KERNELS for entry in raw):
+        for root in roots:
+            _time_by_kernels(root)
     return roots
+
+
+def _time_by_kernels(event: Event) -> float:
+    event.duration_us = sum(us for _, us in event.kernels) + sum(map(_time_by_kernels, event.children))
+    return event.duration_us

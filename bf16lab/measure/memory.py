@@ -39,9 +39,12 @@ def held_bytes(fast: nn.Module, more: object = ()) -> int:
     return sum(sizes.values())
 
 
-def transient_bytes(call: Callable[[], object]) -> int:
-    """The most that one call has allocated at any moment."""
-    changes = [
-        event["args"]["Bytes"] for event in record(call, profile_memory=True) if event["name"] == "[memory]"
-    ]
+def transient_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """The most that one call has allocated on the device at any moment."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    changes = [e["args"]["Bytes"] for e in record(call, profile_memory=True) if e["name"] == "[memory]"]
     return max(accumulate(changes, initial=0))

@@ -4,15 +4,18 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.profiler import record_function
 
+from bf16lab import trees
 from bf16lab.measure import conversions, memory, work
 from bf16lab.measure.events import Event, as_trees, record
 from bf16lab.measure.sites import SiteLog
-from bf16lab.measure.taps import Site, sites_reported
+from bf16lab.measure.taps import Site, sites_reported, without_replay
+from bf16lab.transforms.training.trained import trained_state
 
 _SITE, _CALL = "bf16lab site ", "bf16lab call"
 _BACKWARD, _OPTIMIZER = "autograd::engine::evaluate_function", "Optimizer."
@@ -69,6 +72,12 @@ class _Call:
                 self._visit(event.children, inner, Counter(inner.weights))
             elif "::" in event.name and not event.name.startswith("torch::autograd"):
                 self._operator(event, site, unclaimed, site.title if event is main else "")
+            elif event.kernels:  # A compiled GPU kernel.
+                self._add(
+                    Op(site.module, event.name, "elementwise", "", "", phase=site.phase),
+                    event,
+                    event.duration_us,
+                )
             else:  # A range that the model or the compiler opened.
                 self._visit(event.children, site, unclaimed)
 
@@ -92,6 +101,8 @@ class _Call:
             )
             self._add(op, inner, inner.duration_us, 0, written + work.size_in_bytes(source))
             own_us -= inner.duration_us
+        for row, written, us in conversions.transposes(site, event):
+            _accumulate(self.conversions[row], 1, written, us / 1e3)
         if nested and name in ("to", "contiguous", "clone", "copy", "to_copy", "type_as"):
             return
         kind = work.kind_of(name)
@@ -129,7 +140,7 @@ def profile(
     fast: nn.Module, call: Callable[[], object], repeats: int, *, reorders: bool = True
 ) -> dict[str, Any]:
     """The rows of `ops` and `conversions`, each the median of `repeats` calls, and one call's timeline."""
-    log = SiteLog()
+    log, gpu = SiteLog(), trees.device_of(fast, ()).type == "cuda"
 
     def around(site: Site, run: Callable[[], Any]) -> Any:
         with log.inside(site) as number, record_function(f"{_SITE}{number}"):
@@ -141,11 +152,11 @@ def profile(
                 call()
 
     with sites_reported(fast, around):
-        events = as_trees(record(calls, record_shapes=True))
+        events = as_trees(record(calls, gpu=gpu, record_shapes=True))
     profiled = [_Call(event, log) for event in events if event.name == _CALL]
     # The log slows the kernels that write it, so reorders get calls of their own.
     logs: list[dict[conversions.Conversion, list[float]]] = []
-    for _ in range(min(repeats, 5) if reorders else 0):
+    for _ in range(min(repeats, 5) if reorders and not gpu else 0):
         logs.append(defaultdict(lambda: [0, 0, 0.0]))
         for row, written, ms in conversions.reorders(fast, call):
             _accumulate(logs[-1][row], 1, written, ms)
@@ -161,6 +172,7 @@ def profile(
 def profile_with_memory(fast: nn.Module, call: Callable[[], object], held_bytes: int) -> dict[str, Any]:
     """`profile`, of as many calls as fit in about half a second, and `peak_mb`."""
     start = time.perf_counter()
-    peak = held_bytes + memory.transient_bytes(call)
+    with nullcontext() if trained_state(fast) else without_replay(fast):
+        peak = held_bytes + memory.transient_bytes(call, trees.device_of(fast, ()))
     repeats = max(1, min(15, int(0.6 / (time.perf_counter() - start))))
     return {"peak_mb": peak / 2**20, **profile(fast, call, repeats)}

@@ -4,7 +4,7 @@ Hooks would not do: they turn off PyTorch's fast paths, and a hooked model is no
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,6 +57,11 @@ def tapped_graphs(fast: nn.Module, interpreter: Callable[[Program, list[Tensor]]
         yield
     finally:
         regions.interpreter = None
+
+
+def without_replay(fast: nn.Module) -> AbstractContextManager[None]:
+    """Inside, graphs run kernel by kernel, so that their intermediate tensors are allocated and can be counted."""
+    return tapped_graphs(fast, lambda program, inputs: program.module.forward(*inputs))
 
 
 def run_node(node: Node, value_of: Callable[[Node], Any]) -> Any:

@@ -1,11 +1,12 @@
 """Pure functions from a study's DataFrames to plotly figures. None of them shows anything."""
 
 from bf16lab.plots.error import error_by_depth, exponents, spacing, tradeoff
-from bf16lab.plots.speed import by_batch, speedup, waterfall
+from bf16lab.plots.speed import beside_published, by_batch, speedup, throughput, waterfall
 from bf16lab.plots.time import conversions, icicle, op_time, roofline
 from bf16lab.plots.training import convergence, gradient_error, phases
 
 __all__ = [
+    "beside_published",
     "by_batch",
     "convergence",
     "conversions",
@@ -18,6 +19,7 @@ __all__ = [
     "roofline",
     "spacing",
     "speedup",
+    "throughput",
     "tradeoff",
     "waterfall",
 ]

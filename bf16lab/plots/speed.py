@@ -112,3 +112,57 @@ def by_batch(summary: pd.DataFrame) -> Figure:
         x={"title": "samples a batch", "type": "log", "tickvals": timed["batch"].unique().tolist()},
         y={"title": "times as fast as FP32 eager", "rangemode": "tozero"},
     )
+
+
+def throughput(summary: pd.DataFrame) -> Figure:
+    """`sweep.summary`: samples a second for each setting, with a bar for each recipe."""
+    timed = summary.dropna(subset="samples_per_s")
+    settings, groups = list(dict.fromkeys(timed["setting"])), list(timed.groupby("recipe", sort=False))
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": style.text(label),
+            "x": part["samples_per_s"].tolist(),
+            "y": [settings.index(setting) for setting in part["setting"]],
+            "marker": {"color": style.colour(str(label)), "pattern": {"shape": "/" * clash}},
+            "hovertext": [f"{digits(ms)} ms a call" for ms in part["median_ms"]],
+            "hoverinfo": "text+x",
+        }
+        for (label, part), clash in zip(groups, style.clashes(label for label, _ in groups), strict=True)
+    ]
+    axes = {"title": "samples a second, all instances together"}, style.category_axis(settings)
+    return style.figure("Throughput", traces, x=axes[0], y=axes[1], rows=max(len(timed), 2))
+
+
+def beside_published(summary: pd.DataFrame) -> Figure:
+    """`reproduce().summary`: each measured speedup, over the published range for its task."""
+    timed = summary.dropna(subset="speedup")
+    rows = list(range(len(timed)))
+    band = {
+        "type": "bar",
+        "orientation": "h",
+        "name": "published, over the three models",
+        "base": timed["published_low"].tolist(),
+        "x": (timed["published_high"] - timed["published_low"]).tolist(),
+        "y": rows,
+        "marker": {"color": style.GRID},
+        "hoverinfo": "skip",
+    }
+    points = {
+        "type": "scatter",
+        "mode": "markers",
+        "name": "measured, with the 95% interval",
+        "x": timed["speedup"].tolist(),
+        "y": rows,
+        "marker": {"color": style.BLUE, "size": 10},
+        "error_x": _interval(timed) | {"color": style.BLUE},
+    }
+    return style.figure(
+        "Beside Intel's published gains",
+        [band, points] if rows else [],
+        x={"title": "times as fast as FP32 eager", "rangemode": "tozero"},
+        y=style.category_axis([f"{row.task}: {row.workload}" for row in timed.itertuples()]),
+        rows=len(timed),
+        shapes=[style.rule("x", 1)],
+    )

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +14,17 @@ from torch import nn
 
 from bf16lab import metrics, trees
 from bf16lab.hardware import Machine, probe_hardware
+from bf16lab.hardware.limits import free_bytes
+from bf16lab.measure.fit import require_fit
 from bf16lab.measure.timing import Clock, time_pair
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import prepare
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.twin import twin
 from bf16lab.workloads import Workload
+
+#: The CPUs of each instance.
+Placement = Sequence[Sequence[int]]
 
 MAX_VARIANTS = 12
 #: The share of the machine's memory that prepared variants may hold.
@@ -41,8 +46,11 @@ class BaseBench:
     #: The error of one FP32 run against another.
     noise: float
 
-    def __init__(self, workload: Workload, device: str | torch.device | None, *, owned: bool) -> None:
+    def __init__(
+        self, workload: Workload, device: str | torch.device | None, placement: Placement = (), *, owned: bool
+    ) -> None:
         """An `owned` workload is this process's private copy, so its weights need no further one."""
+        self.placement = placement
         #: Called often. It raises once the user has cancelled.
         self.check: Callable[[], None] = lambda: None
         self.workload, self.batches = workload, workload.all_batches
@@ -50,6 +58,10 @@ class BaseBench:
         if device is not None:
             model = twin(model, lambda tensor: tensor.detach().to(device))
             self.batches = trees.map_tensors(lambda tensor: tensor.to(device), self.batches)
+        place = trees.device_of(model, self.batches[0])
+        if placement and place.type != "cpu":
+            raise ValueError(f"instances= divides a CPU's cores, and the model is on {place}.")
+        require_fit(workload, model, place, training=not self.shares_weights, copies=len(placement) or 1)
         start = time.perf_counter()
         self.source = prepare(model, (self.batches[0].args, self.batches[0].kwargs), share=owned)
         self.prepare_s = time.perf_counter() - start
@@ -74,8 +86,9 @@ class BaseBench:
         others = [recipe for recipe in self.variants if recipe != Recipe()][:-1]
         while others:
             held = sum(max(variant.held_bytes - shared, 0) for variant in self.variants.values())
-            machine = psutil.virtual_memory()
-            room = min(MEMORY_SHARE * machine.total - held, machine.available - 2 * size)
+            room = min(
+                MEMORY_SHARE * psutil.virtual_memory().total - held, free_bytes(self.source.device) - 2 * size
+            )
             if len(self.variants) < MAX_VARIANTS and room > size:
                 break
             del self.variants[others.pop(0)]
@@ -91,7 +104,9 @@ class BaseBench:
         return {"error": error, "outputs": metrics.describe_outputs(reference, output, kwargs), "notes": []}
 
     def _time(self, result: dict[str, Any], baseline: Clock, recipe: Clock, time_limit: float) -> None:
-        samples = time_pair(baseline, recipe, time_limit)
+        self._record(result, time_pair(baseline, recipe, time_limit))
+
+    def _record(self, result: dict[str, Any], samples: tuple[list[float], list[float]]) -> None:
         result["baseline_ms"], result["samples_ms"] = ([round(ms, 5) for ms in side] for side in samples)
         if len(samples[0]) < 6:
             result["notes"].append(f"Only {len(samples[0])} timed rounds; the interval is their range.")

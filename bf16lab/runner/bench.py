@@ -11,11 +11,12 @@ from torch import nn
 
 from bf16lab import trees
 from bf16lab.measure import memory
+from bf16lab.measure.instances import Instances, take_turns
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
 from bf16lab.modes import exact, synchronize
 from bf16lab.recipe import Recipe
-from bf16lab.runner.base import BaseBench, Variant
+from bf16lab.runner.base import BaseBench, Placement, Variant
 from bf16lab.transforms.build import apply_recipe, report_of
 from bf16lab.workloads import Batch, Workload
 
@@ -29,8 +30,10 @@ def _import_compiler() -> None:
 class Bench(BaseBench):
     shares_weights = True
 
-    def __init__(self, workload: Workload, device: str | torch.device | None, *, owned: bool) -> None:
-        super().__init__(workload, device, owned=owned)
+    def __init__(
+        self, workload: Workload, device: str | torch.device | None, placement: Placement = (), *, owned: bool
+    ) -> None:
+        super().__init__(workload, device, placement, owned=owned)
         self.reference = self._output(self.variant(Recipe()).model, self.batches[0])
         again = self._output(self.variant(Recipe()).model, self.batches[0], seed=1)
         self.noise = self._scored(self.reference, again)["error"]
@@ -64,13 +67,25 @@ class Bench(BaseBench):
 
         return clock
 
+    def _serve(self, result: dict[str, Any], baseline: Variant, recipe: Variant, time_limit: float) -> None:
+        first, second = (
+            Instances(self._caller(v.model), self.placement, self.check) for v in (baseline, recipe)
+        )
+        with first, second:
+            take_turns([first, second], time_limit)
+            result["baseline_serving"] = first.figures(baseline.held_bytes)
+            result["serving"] = second.figures(recipe.held_bytes)
+        self._record(result, (first.rounds_ms, second.rounds_ms))
+        if (calls := min(len(first.latencies_ms), len(second.latencies_ms))) < 100:
+            result["notes"].append(f"With as few as {calls} calls, p99 is about the slowest one.")
+
     def _notes(self) -> list[str]:
         training = any(module.training for module in self.workload.model.modules())
         return ["The model was in training mode. A copy of it was measured in eval mode."] * training
 
     def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> dict[str, Any]:
         """Set-up time and error and, given a time limit, the paired timing."""
-        against = self.variant(baseline).model
+        against = self.variant(baseline)
         variant = self.variant(recipe)
         report = report_of(variant.model)
         result = self._scored(self.reference, self._output(variant.model, self.batches[0]))
@@ -78,12 +93,16 @@ class Bench(BaseBench):
         report.fallbacks.clear()
         if time_limit is not None:
             with exact(self.source.device):
-                self._time(result, self._caller(against), self._caller(variant.model), time_limit)
+                if self.placement:
+                    self._serve(result, against, variant, time_limit)
+                else:
+                    self._time(result, self._caller(against.model), self._caller(variant.model), time_limit)
         notes += [note for note in report.notes if note not in self.source.notes]
         notes += [
             f"Not run as a graph, as {why}." for why in report.fallbacks if not any(why in n for n in notes)
         ]
-        unfused = [why for _, why in report.left if "oneDNN" in why]
+        notes += [f"{why[0].upper()}{why[1:]}." for _, why in report.left if "CUDA graph" in why]
+        unfused = [why for _, why in report.left if "oneDNN" in why and self.source.device.type == "cpu"]
         notes += [f"Convs and linears are not fused, as {why}." for why in dict.fromkeys(unfused)]
         return result | {
             "setup_s": variant.setup_s,

@@ -2,105 +2,28 @@
 
 import atexit
 import os
-import pickle
-import sys
-import sysconfig
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bf16lab.messages import brief, require_count, unknown
+from bf16lab.hardware.limits import TooLargeError
+from bf16lab.messages import brief
 from bf16lab.runner import transport
 from bf16lab.runner.base import BaseBench
 from bf16lab.runner.benches import BENCHES
+from bf16lab.runner.packing import pack_workload, require_workload, source_times
 from bf16lab.runner.process import WorkerLostError, WorkerProcess
+from bf16lab.runner.settings import Settings
 from bf16lab.turns import CancelledError, exclusive_turn
 from bf16lab.workloads import Workload
-
-#: oneDNN's names for the instruction sets that a comparison can be capped at, with MKL's.
-ISA_CAPS = {"AVX2": "AVX2", "AVX512_CORE": "AVX512", "AVX512_CORE_BF16": "AVX512_E2"}
 
 
 class TrialError(RuntimeError):
     """One request failed. The message is the cause; the next request starts afresh."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    device: str | torch.device | None = None
-    threads: int | None = None
-    isa: str | None = None
-    #: Seconds after which a request is taken to hang.
-    timeout: float = 1200.0
-    task: str = "inference"
-
-    def __post_init__(self) -> None:
-        if self.task not in BENCHES:
-            raise unknown("task", self.task, BENCHES)
-        if self.threads is not None:
-            require_count("threads", self.threads)
-        if self.isa is not None and self.isa not in ISA_CAPS:
-            raise unknown("isa", self.isa, ISA_CAPS)
-        if self.device is not None:
-            device = torch.device(self.device)
-            present = torch.cuda.device_count() if device.type == "cuda" else device.type == "cpu"
-            if (device.index or 0) >= present:
-                raise ValueError(
-                    f"There is no device {self.device!r} to measure on. Use 'cpu', or a CUDA GPU."
-                )
-
-    def environment(self) -> dict[str, str]:
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path)}
-        environment.pop("PYTEST_CURRENT_TEST", None)
-        if self.isa:
-            environment |= {"ONEDNN_MAX_CPU_ISA": self.isa, "MKL_ENABLE_INSTRUCTIONS": ISA_CAPS[self.isa]}
-        if self.isa == "AVX2" and torch.backends.cpu.get_cpu_capability() == "AVX512":
-            environment["ATEN_CPU_CAPABILITY"] = "avx2"
-        return environment
-
-
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-
-
-def _is_library(name: str) -> bool:
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name.partition(".")[0] in ("torch", "transformers", "bf16lab") or path.startswith(_LIBRARIES)
-
-
-def _pack(workload: Workload) -> transport.Parcel:
-    """The user's own classes go by value: importing them again would lose what was patched or set since."""
-    kinds = {type(module) for module in workload.model.modules()}
-    for kind in kinds:
-        if _is_library(kind.__module__) and not _is_library(
-            getattr(kind.forward, "__module__", None) or "torch"
-        ):
-            raise pickle.PicklingError(f"{kind.__name__}.forward has been patched")
-    names = {kind.__module__ for kind in kinds if not _is_library(kind.__module__)}
-    return transport.pack(workload, by_value=[sys.modules[name] for name in names if name in sys.modules])
-
-
-def fingerprint(workload: Workload) -> str:
-    """It changes with the model's weights, attributes and code, and with the inputs. Empty if it cannot be sent."""
-    try:
-        return _pack(workload).digest()
-    except Exception:
-        return ""
-
-
-def _source_times() -> dict[str, float]:
-    """When each of the user's own imported files was changed. The worker cannot reload them."""
-    times = {}
-    for module in list(sys.modules.values()):
-        path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and not path.startswith(_LIBRARIES):
-            with suppress(OSError):
-                times[path] = Path(path).stat().st_mtime
-    return times
 
 
 class _Shared:
@@ -121,22 +44,30 @@ def stop_worker() -> None:
         worker.stop()
 
 
+def _forget_worker() -> None:
+    """In a fork, the worker is still the parent's."""
+    _Shared.lock, _Shared.worker, _Shared.loaded = threading.RLock(), None, None
+
+
+os.register_at_fork(after_in_child=_forget_worker)
+
+
 class Session:
     """Use as a context manager: sessions take turns with the worker."""
 
     def __init__(self, workload: Workload, settings: Settings, cancel: threading.Event | None = None) -> None:
-        if not isinstance(workload, Workload):
-            raise TypeError(
-                f"Expected a Workload, not {type(workload).__name__}. "
-                "Make one with load_workload(name) or Workload(model, args=(x,))."
-            )
+        require_workload(workload)
+        settings.require_device()
         if settings.task == "training" and workload.loss is None:
             raise ValueError(
                 f"{workload.name} has no loss to train with. "
                 "Give Workload(model, args, target=labels, loss=lambda output, target: ...)."
             )
         self.workload, self.settings, self.cancel = workload, settings, cancel or threading.Event()
-        self.threads = settings.threads or torch.get_num_threads()
+        self.placement = settings.placement()
+        self.threads = (
+            len(self.placement[0]) if self.placement else settings.threads or settings.default_threads()
+        )
         self.notes: list[str] = []
         self.local: BaseBench | None = None
         self.parcel: transport.Parcel | None = None
@@ -160,20 +91,29 @@ class Session:
 
     def _choose_place(self) -> None:
         try:
-            self.parcel = _pack(self.workload)
+            self.parcel = pack_workload(self.workload)
         except Exception as error:
             self._stay_here(brief(error))
             return
-        self.identity = self.parcel.digest(), self.settings.device, self.threads, self.settings.task
-        sources, started_with = _source_times(), (self.settings.environment(), Path.cwd())
+        self.identity = (
+            self.parcel.digest(),
+            self.settings.device,
+            self.threads,
+            self.settings.task,
+            self.placement,
+        )
+        sources, started_with = source_times(), (self.settings.environment(), Path.cwd())
         edited = any(_Shared.sources.get(path, changed) != changed for path, changed in sources.items())
         if edited or started_with != _Shared.started_with:
             stop_worker()
         _Shared.sources, _Shared.started_with = sources, started_with
 
     def _stay_here(self, reason: str) -> None:
-        if self.settings.isa:
-            raise ValueError(f"isa= needs a worker process, and the model cannot be sent to one ({reason}).")
+        if self.settings.isa or self.placement:
+            option = "instances" if self.placement else "isa"
+            raise ValueError(
+                f"{option}= needs a worker process, and the model cannot be sent to one ({reason})."
+            )
         self.parcel = None
         self.notes.append(f"Measured in this process, since the model cannot be sent to a worker ({reason}).")
 
@@ -186,7 +126,7 @@ class Session:
                 _Shared.worker = WorkerProcess(self.settings.environment())
             if _Shared.loaded != self.identity:
                 _Shared.loaded = None
-                self._remote("load", (self.settings.device, self.settings.task), self.parcel)
+                self._remote("load", (self.settings.device, self.settings.task, self.placement), self.parcel)
                 _Shared.loaded = self.identity if self.parcel else None
         if self.parcel is not None:
             return self._remote(method, args)
@@ -205,6 +145,8 @@ class Session:
             raise TrialError(str(lost)) from None
         if status == "cancelled":
             raise CancelledError
+        if status == "too large":
+            raise TooLargeError(*result)
         if status == "unreadable" and method == "load":
             self._stay_here(result[0])
         elif status != "ok":
@@ -218,6 +160,8 @@ class Session:
             torch.set_num_threads(self.threads)
             with exclusive_turn(self._check):
                 yield
+        except TooLargeError:
+            raise
         except Exception as error:
             self._check()
             raise TrialError(brief(error)) from error

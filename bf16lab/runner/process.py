@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from bf16lab.measure.events import SCRATCH
+from bf16lab.messages import ending
 from bf16lab.runner import transport
 from bf16lab.turns import CancelledError
 
@@ -29,13 +32,14 @@ class WorkerLostError(Exception):
 class WorkerProcess:
     def __init__(self, environment: dict[str, str]) -> None:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.scratch = tempfile.mkdtemp(prefix="bf16lab-")
         # Its own session keeps a notebook's interrupt, which goes to the whole group, away from it.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=environment,
+            env=environment | {SCRATCH: self.scratch},
             start_new_session=True,
         )
         self.replies: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
@@ -79,6 +83,8 @@ class WorkerProcess:
             try:
                 reply = self.replies.get(timeout=0.05)
             except queue.Empty:
+                if not self.alive:  # Its forks may hold the stream open.
+                    raise WorkerLostError(self._obituary()) from None
                 if time.monotonic() < deadline:
                     continue
                 if asked:
@@ -91,22 +97,20 @@ class WorkerProcess:
             return reply.open()  # type: ignore[no-any-return]
 
     def _obituary(self) -> str:
-        code = self.process.wait()
-        cause = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-        hint = " It probably ran out of memory: try a smaller batch." if code == -9 else ""
+        self.process.wait()
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 400))
         last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"The worker process {cause}.{hint}" + (f" Its last output: {last}" if last else "")
+        return f"The worker process {ending(self.process.wait())}" + (
+            f" Its last output: {last}" if last else ""
+        )
 
     def stop(self) -> None:
-        import psutil
-
-        with suppress(psutil.Error):
-            for child in psutil.Process(self.process.pid).children(recursive=True) if self.alive else []:
-                child.kill()  # Such as a compiler.
-        self.process.kill()
+        if not self.log.closed:
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)  # With what it started, such as a compiler.
         self.process.wait()
         self.log.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
         with suppress(OSError):
             if self.process.stdin is not None:
                 self.process.stdin.close()

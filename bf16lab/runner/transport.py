@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from bf16lab import trees
@@ -76,6 +77,17 @@ def pack(value: Any, by_value: Sequence[ModuleType] = ()) -> Parcel:
                 undo.callback(cloudpickle.unregister_pickle_by_value, module)
         _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
     return Parcel(head.getvalue(), [buffer.raw() for buffer in buffers])
+
+
+def content_digest(value: Any) -> str:
+    """Of the tensors and plain values inside `value`. Unlike a parcel's digest, it is the same in every process."""
+    digest = xxhash.xxh3_128()
+    for part in trees.parts(value):
+        if isinstance(part, Tensor) and part.layout == torch.strided and not is_lazy(part):
+            digest.update(trees.stored_bytes(part)[0].numpy())  # type: ignore[arg-type]
+        elif isinstance(part, (str, int, float)):
+            digest.update(repr(part).encode())
+    return digest.hexdigest()
 
 
 def write(stream: IO[bytes], parcel: Parcel) -> None:

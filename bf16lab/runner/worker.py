@@ -3,6 +3,8 @@
 import gc
 import os
 import queue
+import shutil
+import signal
 import sys
 import threading
 import traceback
@@ -10,6 +12,8 @@ from typing import Any
 
 import torch
 
+from bf16lab.hardware.limits import TooLargeError
+from bf16lab.measure.events import SCRATCH
 from bf16lab.messages import brief
 from bf16lab.runner import transport
 from bf16lab.runner.benches import BENCHES
@@ -34,7 +38,8 @@ def main(reply_descriptor: int) -> None:
                     inbox.put(parcel)
                 del parcel
         finally:
-            os._exit(0)  # The parent is gone. No orphan goes on measuring.
+            shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
+            os.killpg(0, signal.SIGKILL)  # The parent is gone. No orphan goes on measuring.
 
     def check() -> None:
         if cancelled.is_set():
@@ -54,12 +59,14 @@ def main(reply_descriptor: int) -> None:
             torch.set_num_threads(threads)
             with exclusive_turn(check):
                 if method == "load":
-                    workload, device, task = args
-                    bench = BENCHES[task](workload, device, owned=True)
+                    workload, device, task, placement = args
+                    bench = BENCHES[task](workload, device, placement, owned=True)
                     del workload
                     bench.check = check
                 result = None if method == "load" else getattr(bench, method)(*args)
             reply = transport.pack(("ok", result))
+        except TooLargeError as error:
+            reply = transport.pack(("too large", (str(error), error.fits)))
         except Exception as error:
             reply = transport.pack(
                 ("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc()))

@@ -3,10 +3,12 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, figure
+from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, counted, figure, filled_columns
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study
+
+_SERVING = {"samples_per_s": "samples/s", "p50_ms": "p50 ms", "p99_ms": "p99 ms", "memory_mb": "MB in all"}
 
 
 def heading(study: "Study") -> str:
@@ -14,7 +16,9 @@ def heading(study: "Study") -> str:
     cap = f", capped at {machine.isa_cap}" if machine.isa_cap else ""
     device = machine.device(workload.device).name
     doing = "Training " if workload.task == "training" else ""
-    return f"{doing}{workload.name} ({workload.inputs}) on {device}, {machine.threads} threads{cap}"
+    threads = counted(machine.threads, "thread")
+    each = f"{counted(len(workload.placement), 'instance')} of " if workload.placement else ""
+    return f"{doing}{workload.name} ({workload.inputs}) on {device}, {each}{threads}{cap}"
 
 
 def cells(study: "Study") -> list[list[str]]:
@@ -31,6 +35,7 @@ def cells(study: "Study") -> list[list[str]]:
             workload.metric or "",
             "set-up s",
             "peak MB",
+            *_SERVING.values(),
         ]
     ]
     row: Any
@@ -47,10 +52,10 @@ def cells(study: "Study") -> list[list[str]]:
                 figure(row.task_metric, 4),
                 figure(row.setup_s, 2),
                 figure(row.peak_mb),
+                *(figure(getattr(row, name, math.nan)) for name in _SERVING),
             ]
         )
-    filled = [column for column in zip(*table, strict=True) if any(column[1:])]
-    return [list(line) for line in zip(*filled, strict=True)]
+    return filled_columns(table)
 
 
 def notes(study: "Study") -> list[str]:

@@ -5,7 +5,9 @@ import math
 import os
 import shutil
 import uuid
-from dataclasses import asdict, fields
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -57,19 +59,7 @@ def _lenient(value: dict[str, Any]) -> Any:
     return float(value["float"]) if value.keys() == {"float"} else value
 
 
-def encode(created: str, workload: Subject, machine: Machine, trials: list[Trial]) -> str:
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "created": created,
-        "workload": asdict(workload),
-        "machine": asdict(machine),
-        "trials": [
-            {field.name: getattr(trial, field.name) for field in fields(trial)}
-            | {"recipe": asdict(trial.recipe)}
-            for trial in trials
-        ],
-    }
+def encode(document: dict[str, Any]) -> str:
     text = json.dumps(_strict(document), allow_nan=False, separators=(",", ":"))
     if len(text) > MAX_BYTES:
         raise ValueError(
@@ -78,51 +68,78 @@ def encode(created: str, workload: Subject, machine: Machine, trials: list[Trial
     return text
 
 
-def _add_training(document: dict[str, Any]) -> None:
-    document["workload"]["task"] = "inference"
+def read(path: str | os.PathLike[str]) -> bytes:
+    source = Path(path).expanduser()
+    if source.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a study.")
+    return source.read_bytes()
+
+
+@contextmanager
+def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterator[dict[str, Any]]:
+    """The document in `text`. An error inside the block is reported as damage to it."""
+    noun = form.removeprefix("bf16lab-")
+    try:
+        document = json.loads(text, object_hook=_lenient)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(
+            f"{origin} is not a {noun}, or is cut short: it is not valid JSON ({error})."
+        ) from None
+    found = str(document.get("format")) if isinstance(document, dict) else ""
+    if found != form:
+        other = found.removeprefix("bf16lab-")
+        hint = f" It is a {other}: use {other.title()}.load." * (other in ("study", "sweep"))
+        raise ValueError(f"{origin} is JSON, but not a bf16lab {noun}.{hint}")
+    if document.get("version") not in range(1, newest + 1):
+        raise ValueError(
+            f"{origin} is in {noun} format {document.get('version')!r}, and this bf16lab reads up to {newest}. "
+            "Upgrade bf16lab to open it."
+        )
+    try:
+        yield document
+    except Exception as error:
+        raise ValueError(f"{origin} is a damaged {noun} ({brief(error)}).") from None
+
+
+def as_document(created: str, workload: Subject, machine: Machine, trials: list[Trial]) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "created": created,
+        "workload": asdict(workload),
+        "machine": asdict(machine),
+        "trials": [vars(trial) | {"recipe": asdict(trial.recipe)} for trial in trials],
+    }
+
+
+def _to_version_2(document: dict[str, Any]) -> None:
+    document["workload"] |= {"task": "inference", "batch": None, "placement": []}
     for trial in document["trials"]:
-        trial |= {"phases_ms": {}, "gradient_error": math.nan, "gradients": []}
+        trial |= {
+            "phases_ms": {},
+            "gradient_error": math.nan,
+            "gradients": [],
+            "serving": {},
+            "baseline_serving": {},
+        }
         for row in trial["conversions"]:
             row["phase"] = "forward"
 
 
 #: Each changes a document of one version, from 1 up, into the next.
-_MIGRATIONS = [_add_training]
+_MIGRATIONS = [_to_version_2]
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def from_document(document: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `Study`."""
-    source = Path(path).expanduser()
-    if source.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a study.")
-    try:
-        document = json.loads(source.read_bytes(), object_hook=_lenient)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a study, or is cut short: it is not valid JSON ({error}).") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f"{path} is JSON, but not a bf16lab study.")
-    if document.get("version") not in range(1, VERSION + 1):
-        raise ValueError(
-            f"{path} is in study format {document.get('version')!r}, and this bf16lab reads up to {VERSION}. "
-            "Upgrade bf16lab to open it."
-        )
-    try:
-        for migrate in _MIGRATIONS[int(document["version"]) - 1 :]:
-            migrate(document)
-        machine = document["machine"]
-        machine["devices"] = tuple(Device(**entry) for entry in machine["devices"])
-        machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])
-        return {
-            "created": document["created"],
-            "workload": Subject(**document["workload"]),
-            "machine": Machine(**machine),
-            "trials": [
-                Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]
-            ],
-        }
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from None
-
-
-def damaged(path: str | os.PathLike[str], error: Exception) -> ValueError:
-    return ValueError(f"{path} is a damaged study ({brief(error)}).")
+    for migrate in _MIGRATIONS[int(document["version"]) - 1 :]:
+        migrate(document)
+    machine = document["machine"]
+    machine["devices"] = tuple(Device(**entry) for entry in machine["devices"])
+    machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])
+    return {
+        "created": document["created"],
+        "workload": Subject(**document["workload"]),
+        "machine": Machine(**machine),
+        "trials": [Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]],
+    }

@@ -17,6 +17,10 @@ class Subject:
     name: str
     inputs: str
     task: str = "inference"
+    #: The samples in one call, if known.
+    batch: int | None = None
+    #: The CPUs of each instance. Empty for one process that is not pinned.
+    placement: list[list[int]] = field(default_factory=list)
     device: str
     random_weights: bool
     random_inputs: bool
@@ -43,6 +47,9 @@ class Trial:
     #: Each round's time for the recipe and, in the same round, for the baseline.
     samples_ms: list[float] = field(default_factory=list)
     baseline_ms: list[float] = field(default_factory=list)
+    #: With instances: `p50_ms`, `p99_ms`, `calls` and `memory_mb`, for the recipe and for the baseline beside it.
+    serving: dict[str, float] = field(default_factory=dict)
+    baseline_serving: dict[str, float] = field(default_factory=dict)
     error: float = math.nan
     task_metric: float = math.nan
     peak_mb: float = math.nan

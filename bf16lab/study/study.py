@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pandas as pd
 
@@ -129,19 +129,29 @@ class Study:
                 )
         return files.write_atomically(path, json.dumps({"traceEvents": events}))
 
+    def document(self) -> dict[str, Any]:
+        return files.as_document(self.created, self.workload, self.machine, self.trials)
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Study":
+        return cls(**files.from_document(document))
+
+    def to_json(self) -> str:
+        return files.encode(self.document())
+
+    @classmethod
+    def from_json(cls, text: str | bytes, origin: object = "The text") -> "Study":
+        with files.opened(text, origin, files.FORMAT, files.VERSION) as document:
+            study = cls.from_document(document)
+            repr(study)  # Reads every table, so that damage shows now and not in some later cell.
+        return study
+
     def save(self, path: str | os.PathLike[str]) -> Path:
-        return files.write_atomically(
-            path, files.encode(self.created, self.workload, self.machine, self.trials)
-        )
+        return files.write_atomically(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Study":
-        study = cls(**files.read(path))
-        try:
-            repr(study)  # Reads every table, so that damage shows now and not in some later cell.
-        except Exception as error:
-            raise files.damaged(path, error) from None
-        return study
+        return cls.from_json(files.read(path), path)
 
     def __repr__(self) -> str:
         return display.as_text(self)

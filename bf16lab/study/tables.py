@@ -47,11 +47,24 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
                     name: float(getattr(trial, name))
                     for name in ("error", "task_metric", "setup_s", "peak_mb")
                 },
+                **(_serving(trials, index, workload, times) if workload.placement else {}),
                 **(training if workload.task == "training" else {}),
                 "notes": " ".join(notes),
             }
         )
     return pd.DataFrame(rows)
+
+
+def _serving(trials: Trials, index: int, workload: Subject, times: list[float]) -> dict[str, float]:
+    """The baseline's figures are the medians of its turns beside each recipe."""
+    every = list(trials.values())
+    turns = [every[index].serving] if index else [trial.baseline_serving for trial in every]
+    columns = {name: [turn[name] for turn in turns if turn] for name in ("p50_ms", "p99_ms", "memory_mb")}
+    rates = [1e3 * len(workload.placement) * (workload.batch or 1) / ms for ms in times]
+    return {
+        name: statistics.median(found or [math.nan])
+        for name, found in {"samples_per_s": rates, **columns}.items()
+    }
 
 
 def stacked(trials: Trials, table: str) -> pd.DataFrame:

@@ -1,6 +1,6 @@
-"""One comparison, repeated over batch sizes."""
+"""One comparison, repeated over batch sizes, numbers of instances, or hosts."""
 
-from bf16lab.sweeping.result import Point, Sweep
-from bf16lab.sweeping.running import default_batches, sweep
+from bf16lab.sweeping.result import Point, Setting, Sweep
+from bf16lab.sweeping.running import compare_hosts, default_batches, sweep
 
-__all__ = ["Point", "Sweep", "default_batches", "sweep"]
+__all__ = ["Point", "Setting", "Sweep", "compare_hosts", "default_batches", "sweep"]

@@ -1,26 +1,23 @@
 """What `sweep` returns."""
 
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, figure
+from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, counted, figure, filled_columns
 from bf16lab.recipe import Recipe
-from bf16lab.study import Study
+from bf16lab.study import Study, files
 
-_COLUMNS = [
-    "batch",
-    "recipe",
-    "status",
-    "median_ms",
-    "speedup",
-    "speedup_low",
-    "speedup_high",
-    "error",
-    "notes",
-]
+_FORMAT, _VERSION = "bf16lab-sweep", 1
+_COLUMNS = (
+    "setting batch instances threads host machine recipe status samples_per_s median_ms speedup speedup_low "
+    "speedup_high error notes"
+)
 
 
 def in_fp32(recipe: Recipe) -> Recipe:
@@ -31,12 +28,46 @@ def in_fp32(recipe: Recipe) -> Recipe:
 
 
 @dataclass(frozen=True)
+class Setting:
+    """What one point of a sweep asks for."""
+
+    batch: int
+    instances: int | None = None
+    host: str | None = None
+
+    def words(self) -> str:
+        count = self.instances and counted(self.instances, "instance")
+        return ", ".join(part for part in (self.host, count, f"batch {self.batch}") if part)
+
+
+@dataclass(frozen=True)
 class Point:
     """One comparison of a sweep: its study or, if the baseline did not run, the reason."""
 
-    batch: int
+    setting: Setting
+    #: Where an executor ran it.
+    host: str = ""
     study: Study | None = None
     problem: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.study is not None and all(trial.status == "ok" for trial in self.study.trials)
+
+    def rows(self) -> list[dict[Any, Any]]:
+        setting, study = self.setting, self.study
+        own = {
+            "setting": setting.words(),
+            "batch": setting.batch,
+            "instances": setting.instances or 1,
+            "host": self.host,
+        }
+        if study is None:
+            return [
+                own | {"machine": "", "recipe": Recipe().label, "status": "failed", "notes": self.problem}
+            ]
+        own |= {"threads": study.machine.threads, "machine": study.machine.device(study.workload.device).name}
+        return [own | row for row in study.summary.to_dict("records")]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,23 +75,25 @@ class Sweep:
     name: str
     recipes: list[Recipe]
     points: list[Point]
+    #: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
+    identity: str = ""
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        """The summaries of all studies, with `batch` and `samples_per_s`."""
-        failure = {"recipe": Recipe().label, "status": "failed"}
-        rows = [
-            {"batch": point.batch, **row}
-            for point in self.points
-            for row in (
-                point.study.summary.to_dict("records")
-                if point.study
-                else [failure | {"notes": point.problem}]
-            )
-        ]
-        table = pd.DataFrame(rows)
-        table = table.reindex(columns=list(dict.fromkeys([*_COLUMNS, *table])))
-        return table.assign(samples_per_s=1e3 * table["batch"] / table["median_ms"])
+        """The summaries of all studies. Each row has its setting, its machine and `samples_per_s`."""
+        table = pd.DataFrame([row for point in self.points for row in point.rows()])
+        table = table.reindex(columns=list(dict.fromkeys([*_COLUMNS.split(), *table])))
+        return table.assign(samples_per_s=1e3 * table["instances"] * table["batch"] / table["median_ms"])
+
+    @property
+    def best(self) -> Any:
+        """The row with the most samples a second, among those whose error is finite. None if there is none."""
+        rows = self.summary[self.summary["error"] < float("inf")].dropna(subset="samples_per_s")
+        return rows.sort_values("samples_per_s").iloc[-1] if len(rows) else None
+
+    @property
+    def _only_batches(self) -> bool:
+        return all(point.setting == Setting(point.setting.batch) for point in self.points)
 
     def pays_from(self, recipe: Recipe) -> int | None:
         """The smallest batch from which on the recipe is clearly ahead of FP32, eager and on the same kernels."""
@@ -68,39 +101,99 @@ class Sweep:
         for batch, rows in self.summary.dropna(subset="speedup").groupby("batch"):
             own, others = rows[rows["recipe"] == recipe.label], rows[rows["recipe"].isin(rivals)]
             if len(own):
-                ahead = own["speedup_low"].iloc[0] > others["speedup_high"].max()
+                ahead = own["speedup_low"].min() > others["speedup_high"].max()
                 start = (start or int(str(batch))) if ahead else None
         return start
 
-    @property
-    def findings(self) -> list[str]:
-        sentences = []
+    def _where_it_pays(self) -> Iterator[str]:
         for recipe in self.recipes:
-            rows = self.summary[self.summary["recipe"] == recipe.label].dropna(subset="speedup")
-            if recipe.precision == "fp32" or rows.empty:
+            sizes = self.summary[self.summary["recipe"] == recipe.label].dropna(subset="speedup")["batch"]
+            if recipe.precision == "fp32" or sizes.empty:
                 continue
-            start, sizes = self.pays_from(recipe), rows["batch"]
-            rival = "FP32" + " on the same kernels" * (in_fp32(recipe) in self.recipes)
+            start, rival = (
+                self.pays_from(recipe),
+                "FP32" + " on the same kernels" * (in_fp32(recipe) in self.recipes),
+            )
             if start is None:
-                sentences.append(f"At batch {sizes.max()}, {recipe.label} is not clearly ahead of {rival}.")
+                yield f"At batch {sizes.max()}, {recipe.label} is not clearly ahead of {rival}."
             else:
                 where = "at every batch size tried" if start == sizes.min() else f"from batch {start} on"
-                sentences.append(f"{recipe.label} is ahead of {rival} {where}.")
+                yield f"{recipe.label} is ahead of {rival} {where}."
+
+    @property
+    def findings(self) -> list[str]:
+        sentences = list(self._where_it_pays()) if self._only_batches else []
+        if not self._only_batches and (best := self.best) is not None:
+            rate = figure(best["samples_per_s"])
+            sentences.append(
+                f"The most throughput is {rate} samples/s: {best['recipe']} with {best['setting']}."
+            )
         failed = self.summary[self.summary["status"] == "failed"]
-        return sentences + [f"At batch {r.batch}, {r.recipe} failed: {r.notes}" for r in failed.itertuples()]
+        return sentences + [
+            f"With {row.setting}, {row.recipe} failed: {row.notes}" for row in failed.itertuples()
+        ]
 
     def plot(self) -> Any:
         from bf16lab import plots  # Here, so that a sweep in a script does not load plotly.
 
-        return plots.by_batch(self.summary)
+        return (plots.by_batch if self._only_batches else plots.throughput)(self.summary)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        points = [
+            vars(p) | {"setting": asdict(p.setting), "study": p.study and p.study.document()}
+            for p in self.points
+        ]
+        content = {"name": self.name, "identity": self.identity, "recipes": list(map(asdict, self.recipes))}
+        document = {"format": _FORMAT, "version": _VERSION, **content, "points": points}
+        return files.write_atomically(path, files.encode(document))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+        with files.opened(files.read(path), path, _FORMAT, _VERSION) as document:
+            points = [
+                Point(
+                    Setting(**p["setting"]),
+                    p["host"],
+                    p["study"] and Study.from_document(p["study"]),
+                    p["problem"],
+                )
+                for p in document["points"]
+            ]
+            result = cls(
+                document["name"], [Recipe(**r) for r in document["recipes"]], points, document["identity"]
+            )
+            repr(result)
+        return result
 
     def _cells(self) -> list[list[str]]:
-        rows = [["batch", "recipe", "ms", "samples/s", "speedup", "interval"]]
-        for row in list[Any](self.summary.dropna(subset="speedup").itertuples()):
-            interval = f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" * (row.recipe != Recipe().label)
-            numbers = figure(row.median_ms), figure(row.samples_per_s), f"{row.speedup:.2f}x"
-            rows.append([str(row.batch), row.recipe, *numbers, interval])
-        return rows
+        remote = any(point.host for point in self.points)
+        rows = [
+            [
+                "setting",
+                "threads",
+                "machine",
+                "recipe",
+                "samples/s",
+                "speedup",
+                "interval",
+                "ms",
+                "p99 ms",
+                "MB",
+            ]
+        ]
+        for row in self.summary.dropna(subset="speedup").to_dict("records"):
+            interval = f"{row['speedup_low']:.2f} to {row['speedup_high']:.2f}" * (
+                row["recipe"] != Recipe().label
+            )
+            where = (
+                row["setting"],
+                f"{row['threads']:.0f}" * (not self._only_batches),
+                row["machine"] * remote,
+            )
+            speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", interval
+            rest = (figure(row.get(name, float("nan"))) for name in ("median_ms", "p99_ms", "memory_mb"))
+            rows.append([*where, row["recipe"], *speed, *rest])
+        return filled_columns(rows)
 
     def __repr__(self) -> str:
         return "\n".join([self.name, *as_columns(self._cells()), *(f"* {text}" for text in self.findings)])

@@ -64,9 +64,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
         model = ScriptedModel(model)
-    tensors = [*model.parameters(), *model.buffers(), *trees.named_tensors(call).values()]
-    device = tensors[0].device if tensors else torch.device("cpu")
-    native = native_dtype(model)
+    device, native = trees.device_of(model, call), native_dtype(model)
 
     def snapshot(tensor: Tensor) -> Tensor:
         shared = share and isinstance(tensor, nn.Parameter)
@@ -75,7 +73,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
     notes = []
     with exact(device):
         copied = twin(model, snapshot).eval()
-        if any(map(is_lazy, tensors)):
+        if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
             args, kwargs = trees.clone(call)
             copied(*args, **kwargs)
             notes.append("Lazy modules were given random weights. Call the model once first to use your own.")

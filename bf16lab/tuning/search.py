@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from bf16lab.comparison import advance, start_study
+from bf16lab.job import advance, start_study
 from bf16lab.messages import listing, unknown
 from bf16lab.metrics import METRICS, Metric
 from bf16lab.progress import Progress, reporting

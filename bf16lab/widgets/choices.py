@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from bf16lab import hardware
+from bf16lab.messages import counted
 from bf16lab.recipe import Recipe, why_not_for_training
 from bf16lab.study import Study
 from bf16lab.workloads import Workload
@@ -38,7 +39,7 @@ class Setup:
             "batch": self.batch and f"batch {self.batch}",
             "task": self.task if other or self.task == "training" else "",
             "device": self.device if other or self.device != "cpu" else "",
-            "threads": f"{self.threads} thread{'s' * (self.threads > 1)}",
+            "threads": counted(self.threads, "thread"),
         }
         differing = [
             text for name, text in parts.items() if not other or getattr(other, name) != getattr(self, name)

@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from bf16lab.recipe import CHOICES, PASS_NAMES
+from bf16lab.runner import Settings
 from bf16lab.widgets.choices import Choice, Setup, why_disabled, why_idle
 from bf16lab.widgets.inputs import Toggles
 from bf16lab.widgets.lab import Lab
@@ -132,7 +133,7 @@ class Controls(widgets.VBox):
             before, workload=name, origin=origin, batch=own.batch_size if own else default_batch(name)
         )
         if before.origin == "saved":
-            setup = replace(setup, device="cpu", threads=torch.get_num_threads())
+            setup = replace(setup, device="cpu", threads=Settings().default_threads())
         if own and own.loss is None:
             setup = replace(setup, task="inference")
         return Choice(setup, replace(lab.wanted.recipe, keep_fp32=()))

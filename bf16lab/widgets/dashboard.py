@@ -4,11 +4,12 @@ import threading
 from html import escape
 
 import ipywidgets as widgets
-import torch
 
+from bf16lab import trees
 from bf16lab.plots import layers
 from bf16lab.plots.views import VIEWS
 from bf16lab.recipe import BEST_BF16, Recipe, as_recipes
+from bf16lab.runner import Settings
 from bf16lab.study import Study
 from bf16lab.study.findings import contenders
 from bf16lab.study.run import Run
@@ -37,9 +38,9 @@ class Dashboard(widgets.VBox):
             )
         own = workload if isinstance(workload, Workload) else None
         name = workload if isinstance(workload, str) else "digits"
-        setup = Setup(name, "named", default_batch(name), "inference", "cpu", torch.get_num_threads())
+        setup = Setup(name, "named", default_batch(name), "inference", "cpu", Settings().default_threads())
         if own:
-            device = next((str(weight.device) for weight in own.model.parameters()), "cpu")
+            device = str(trees.device_of(own.model, (own.args, own.kwargs)))
             setup = Setup(own.name, "own", own.batch_size, "inference", device, setup.threads)
         self._lab = lab = Lab(Choice(setup, as_recipes(recipe)[0]), own, self._refresh)
         self._drawing = threading.RLock()

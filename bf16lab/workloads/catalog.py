@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from bf16lab.hardware.limits import require_room
 from bf16lab.messages import require_count, unknown
 from bf16lab.modes import exact
 from bf16lab.workloads.workload import Workload
@@ -37,17 +38,20 @@ class Sample:
     module: str
     batch: int
     about: str
+    #: Roughly the bytes of one sample's inputs.
+    size: int = 4096
 
 
+_IMAGE = 4 * 3 * 224 * 224
 SAMPLES = {
     "digits": Sample("digits", 64, "Small CNN, trained on handwritten digits"),
     "tiny-gpt": Sample("gpt", 16, "Two-layer transformer on bytes of text"),
-    "resnet18": Sample("resnet", 1, "ResNet-18"),
+    "resnet18": Sample("resnet", 1, "ResNet-18", _IMAGE),
     "bert-small": Sample("bert", 1, "BERT with 4 layers"),
-    "resnet50": Sample("resnet", 1, "ResNet-50"),
-    "resnext101": Sample("resnet", 1, "ResNeXt-101 32x4d"),
+    "resnet50": Sample("resnet", 1, "ResNet-50", _IMAGE),
+    "resnext101": Sample("resnet", 1, "ResNeXt-101 32x4d", _IMAGE),
     "bert-large": Sample("bert", 1, "BERT-Large"),
-    "dlrm": Sample("dlrm", 64, "DLRM with 26 tables"),
+    "dlrm": Sample("dlrm", 64, "DLRM with 26 tables", 512),
 }
 
 
@@ -91,6 +95,7 @@ def load_workload(
         )
         raise error
     request = Request(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
+    require_room(request.batch, batches * sample.size)
     load = import_module(f"bf16lab.workloads.{sample.module}").load
     with exact(torch.device("cpu"), seed):
         workload: Workload = load(request)

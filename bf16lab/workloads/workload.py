@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn, optim
 
 from bf16lab import trees
+from bf16lab.hardware.limits import require_room
 from bf16lab.messages import randomness, require_count
 
 
@@ -90,6 +91,9 @@ class Workload:
             raise ValueError(
                 f"{self.name} has no tensor among its inputs, so it has no batch size to change."
             )
+
+        given = trees.named_tensors(self.all_batches[0]).values()
+        require_room(size, sum(t.nbytes for t in given if t.shape[:1] == (before,)) / max(before, 1))
 
         def regrouped(batches: Sequence[Batch]) -> list[Batch]:
             flat = [trees.named_tensors(batch) for batch in batches]

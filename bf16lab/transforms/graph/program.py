@@ -10,13 +10,14 @@ from torch.fx import Graph, GraphModule
 
 from bf16lab import metrics, trees
 from bf16lab.messages import brief
-from bf16lab.modes import exact
+from bf16lab.modes import Float32Math, exact
 from bf16lab.recipe import PASS_NAMES
 from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.capture import CaptureError, capture
 from bf16lab.transforms.graph.lowering import lower
 from bf16lab.transforms.graph.passes import PASSES
+from bf16lab.transforms.graph.replay import Replay
 from bf16lab.transforms.graph.simplify import mark_module_results, simplify
 from bf16lab.transforms.observe import Observation
 from bf16lab.transforms.report import Fired, Left
@@ -29,6 +30,8 @@ PROOF_TOLERANCE = 2e-4
 @dataclass(frozen=True)
 class Program:
     module: GraphModule
+    #: The module's forward or, on CUDA, a replay of it.
+    run: Callable[..., Any]
     #: The rewritten graph that `module` was lowered from. Run as written, it is the FP32 reference.
     source: Graph
     accepts: Callable[[Sequence[Tensor]], bool]
@@ -70,7 +73,7 @@ def build(
             for rewrite in [*(PASSES[name] for name in names if name == "fold_constants"), simplify]:
                 rewrite(graph)
             for name in names:
-                if name != "fold_constants":
+                if name not in ("fold_constants", "cuda_graph"):
                     PASSES[name](graph)
             _prove(seen.output, captured.assemble(nodes.run(graph, wide)))
         with exact(plan.device):
@@ -83,7 +86,16 @@ def build(
         raise CaptureError(f"its graph failed with {brief(error)}") from error
     passes = [Fired(name, node.meta["module"]) for node in graph.nodes for name in node.meta.get("fired", [])]
     left = [Left(node.meta["module"], reason) for node in graph.nodes for reason in node.meta.get("left", [])]
-    return Program(module, graph, captured.accepts, captured.assemble, passes, left)
+    run: Callable[..., Any] = module.forward
+    if plan.device.type == "cuda" and "cuda_graph" in names:
+        run = Replay(module.forward, plan.device)
+        with exact(plan.device), Float32Math("cuda", plan.recipe.precision == "tf32"):
+            run(*inputs)
+        if run.refusal:
+            left.append(Left(path, f"it is not replayed as a CUDA graph: {run.refusal}"))
+        else:
+            passes.append(Fired("cuda_graph", path))
+    return Program(module, run, graph, captured.accepts, captured.assemble, passes, left)
 
 
 def _prove(expected: Any, actual: Any) -> None:

@@ -109,7 +109,7 @@ class Region:
     def _run(self, program: Program, inputs: list[Tensor]) -> Any:
         plan, interpreter = self.plan, self.owner.interpreter
         with Autocast(plan.device.type, None):
-            results = interpreter(program, inputs) if interpreter else program.module.forward(*inputs)
+            results = interpreter(program, inputs) if interpreter else program.run(*inputs)
         if self.path and plan.low is not None and plan.full and not plan.kept:
             results = cast_floats(results, torch.float32, plan.low)  # The eager code around expects it.
         return program.assemble(results)

@@ -1,0 +1,50 @@
+"""Refuse a batch that cannot fit in memory, before it is run."""
+
+import time
+
+import torch
+from torch import nn
+
+from bf16lab import trees
+from bf16lab.hardware.limits import TooLargeError, require_room
+from bf16lab.measure.memory import transient_bytes
+from bf16lab.modes import exact
+from bf16lab.transforms.twin import scratch
+from bf16lab.workloads import Workload
+
+#: A smaller batch is simply run.
+_LEAST_BATCH = 8
+_SECONDS = 2.0
+
+
+def require_fit(
+    workload: Workload, model: nn.Module, device: torch.device, *, training: bool, copies: int
+) -> None:
+    """Extrapolate from small batches. A refusal is confirmed on larger ones, while those are quick and fit."""
+    batch, deadline = workload.batch_size, time.monotonic() + _SECONDS
+
+    def peak(size: int) -> int:
+        small = workload.with_batch(size)
+        args, kwargs = trees.map_tensors(lambda t: t.to(device), trees.clone((small.args, small.kwargs)))
+        with exact(device), torch.set_grad_enabled(training):
+            copy = scratch(model).train(training)
+            return transient_bytes(lambda: copy(*args, **kwargs), device)
+
+    if batch < _LEAST_BATCH:
+        return None
+    try:
+        size, peaks = 4, [peak(2), peak(4)]
+        # Training holds the baseline's copy of the weights, the recipe's, and gradients.
+        fixed = 3 * sum(weight.nbytes for weight in model.parameters()) * training
+        while True:
+            try:
+                return require_room(batch, copies * (peaks[-1] - peaks[-2]) / (size / 2), fixed, device)
+            except TooLargeError as refusal:
+                if 2 * size > refusal.fits or time.monotonic() > deadline:
+                    raise
+            size *= 2
+            peaks.append(peak(size))
+    except TooLargeError:
+        raise
+    except Exception:
+        return None  # The model takes only its own batch size, or its own run will show the error.

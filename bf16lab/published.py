@@ -1,0 +1,214 @@
+"""Intel's published BF16 experiment, on this machine: single-instance training and multi-instance inference."""
+
+import math
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import pandas as pd
+
+from bf16lab import bundle
+from bf16lab.comparison import compare
+from bf16lab.hardware.limits import TooLargeError
+from bf16lab.hardware.topology import Topology
+from bf16lab.messages import (
+    as_columns,
+    as_html_card,
+    as_html_table,
+    bullets,
+    counted,
+    explain,
+    figure,
+    unknown,
+)
+from bf16lab.progress import Progress, reporting
+from bf16lab.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
+from bf16lab.runner import TrialError, stop_worker
+from bf16lab.study import Study
+from bf16lab.turns import CancelledError
+from bf16lab.workloads import load_workload
+
+#: Each published model, with the small one that stands in for it: a sample, its training batch and its options.
+MODELS: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "dlrm": ("dlrm", 256, {"table_rows": 2000}),
+    "bert-large": ("bert-small", 2, {"length": 32}),
+    "resnext101": ("resnet18", 1, {}),
+}
+_DATA = {"dlrm": "Criteo Terabyte", "bert-large": "WikiText-2", "resnext101": "ILSVRC-2012"}
+_RECIPES = {"training": [TRAINING_BF16], "inference": [BEST_FP32, BEST_BF16]}
+_COLUMNS = (
+    "task workload batch instances threads status fp32_per_s bf16_per_s speedup speedup_low speedup_high "
+    "over_best_fp32 error published_low published_high notes"
+)
+
+
+def published_figures() -> pd.DataFrame:
+    """By task: the range of speedups over the three models, the cores and instances, and each known batch size."""
+    return pd.read_csv(bundle.ROOT / "data/published.csv", index_col="task")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reproduction:
+    """The result of `reproduce`."""
+
+    #: By (task, workload): the study, or why there is none.
+    studies: dict[tuple[str, str], Study | str]
+    #: Each way in which this run differs from the published one.
+    departures: list[str]
+
+    @property
+    def summary(self) -> pd.DataFrame:
+        rows, published = [], published_figures()
+        for (task, name), study in self.studies.items():
+            row = {"task": task, "workload": name, "status": "failed", "notes": study}
+            row |= {f"published_{end}": published[end][task] for end in ("low", "high")}
+            rows.append(row | (_measured(study) if isinstance(study, Study) else {}))
+        return pd.DataFrame(rows, columns=_COLUMNS.split())
+
+    def plot(self) -> Any:
+        from bf16lab import plots  # Here, so that a run in a script does not load plotly.
+
+        return plots.beside_published(self.summary)
+
+    def _parts(self) -> tuple[list[list[str]], list[str]]:
+        rows = [
+            [
+                "task",
+                "workload",
+                "batch",
+                "instances",
+                "FP32 /s",
+                "BF16 /s",
+                "speedup",
+                "published",
+                "over best FP32",
+            ]
+        ]
+        notes = list(self.departures)
+        for row in list[Any](self.summary.itertuples()):
+            if row.status == "failed":
+                notes.append(f"The {row.task} of {row.workload} failed: {row.notes}")
+                continue
+            speedup = f"{row.speedup:.2f}x ({row.speedup_low:.2f} to {row.speedup_high:.2f})"
+            fair = "" if math.isnan(row.over_best_fp32) else f"{row.over_best_fp32:.2f}x"
+            counts = (
+                f"{row.batch:.0f}",
+                f"{row.instances:.0f}",
+                figure(row.fp32_per_s),
+                figure(row.bf16_per_s),
+            )
+            published = f"{row.published_low:.2f} to {row.published_high:.2f}"
+            rows.append([row.task, row.workload, *counts, speedup, published, fair])
+        return rows, notes
+
+    def __repr__(self) -> str:
+        rows, notes = self._parts()
+        return "\n".join([*as_columns(rows), *(f"- {note}" for note in notes)])
+
+    def _repr_html_(self) -> str:
+        rows, notes = self._parts()
+        return as_html_card(
+            "BF16 over FP32 eager, in samples a second", as_html_table(rows), bullets(notes, faint=True)
+        )
+
+
+def _measured(study: Study) -> dict[Any, Any]:
+    own, batch, instances = (
+        study.summary.iloc[-1],
+        study.workload.batch or 1,
+        len(study.workload.placement) or 1,
+    )
+    rate = 1e3 * batch * instances / own["median_ms"]
+    fair = study.summary.set_index("recipe")["speedup"].get(BEST_FP32.label, math.nan)
+    setting = {"batch": batch, "instances": instances, "threads": study.machine.threads}
+    rates = {"fp32_per_s": rate / own["speedup"], "bf16_per_s": rate, "over_best_fp32": own["speedup"] / fair}
+    return {**own.to_dict(), **setting, **rates}
+
+
+def reproduce(
+    models: Iterable[str] | str = tuple(MODELS),
+    tasks: Iterable[str] | str = tuple(_RECIPES),
+    *,
+    full_size: bool = True,
+    data: Mapping[str, str | os.PathLike[str]] | None = None,
+    time_limit: float | None = None,
+    progress: Progress | bool = True,
+    cancel: threading.Event | None = None,
+) -> Reproduction:
+    """Train in one instance on one NUMA node's cores, and serve with an instance on each core.
+
+    Batches are the published ones, or the largest power of two that fits. `data` maps a model to real inputs.
+    Without `full_size`, small models stand in, and it takes about a minute.
+    """
+    models, tasks = ([given] if isinstance(given, str) else list(given) for given in (models, tasks))
+    for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _RECIPES)]:
+        for name in set(names) - set(known):  # type: ignore[call-overload]
+            raise unknown(what, name, list(known))  # type: ignore[call-overload]
+    topology, published, cancel = Topology.here(), published_figures(), cancel or threading.Event()
+    places = {"training": {"threads": len(topology.place(1)[0])}, "inference": {"instances": topology.cores}}
+    result, runs = Reproduction({}, []), list(product(tasks, models))
+    with reporting(progress) as report:
+
+        def show(index: int, done: float, text: str) -> None:
+            report((index + done) / len(runs), f"{runs[index][1]}: {text}")
+
+        for index, (task, model) in enumerate(runs):
+            wanted = published[model][task]
+            name, batch, options = model, 1 if math.isnan(wanted) else int(wanted), dict[str, Any]()
+            if not full_size:
+                name, small, options = MODELS[model]
+                batch = min(batch, small)
+            load = partial(load_workload, name, data=(data or {}).get(model), batches=1, **options)
+            limit = time_limit or (1.0 if not full_size else 60.0 if task == "training" else 20.0)
+            settings = {"task": task, "time_limit": limit, "progress": partial(show, index), **places[task]}
+            if full_size:
+                stop_worker()  # The last model's memory is needed for this one.
+            try:
+                outcome = _at_most(batch, load, _RECIPES[task], cancel=cancel, **settings)
+            except CancelledError:
+                break
+            result = replace(result, studies=result.studies | {(task, name): outcome})
+            result.departures.extend(_departures(task, model, outcome, full_size=full_size))
+    return replace(result, departures=list(dict.fromkeys(result.departures)))
+
+
+def _at_most(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> Study | str:
+    """The study at this batch size or, where memory is short, at a smaller one."""
+    try:
+        return compare(load(batch=batch), recipes, tables=(), **options)
+    except TooLargeError as error:
+        smaller, reason = error.fits, explain(error)
+    except TrialError as error:
+        return explain(error)
+    return _at_most(smaller, load, recipes, **options) if 0 < smaller < batch else reason
+
+
+def _departures(task: str, model: str, study: Study | str, *, full_size: bool) -> list[str]:
+    if isinstance(study, str):
+        return []
+    published, workload, machine = published_figures().loc[task], study.workload, study.machine
+    wanted: Any = published[model]
+    cores = counted(machine.threads * (len(workload.placement) or 1), "core")
+    found = [
+        f"The CPU is {machine.device().name}, with {machine.support('bf16')} BF16, and not a Xeon 8380H.",
+        f"Both sides are bf16lab on torch {machine.versions['torch']}, and not IPEX 1.1.",
+        "The weights are random, which does not change the speed.",
+        f"{task.capitalize()} uses {cores}, and not {published['cores']:.0f}.",
+    ]
+    if not full_size:
+        return [*found, "Small models and batches stand in for the published ones."]
+    if workload.random_inputs:
+        found.append(f"The inputs of {model} are random, and not {_DATA[model]}.")
+    if model != "resnext101":
+        found.append("DLRM's tables have 100,000 rows each." if model == "dlrm" else "BERT reads 128 tokens.")
+    if math.isnan(wanted):
+        found.append(f"No batch is published for the {task} of {model}. It is {workload.batch} here.")
+    elif workload.batch != wanted:
+        found.append(
+            f"The {task} of {model} uses batch {workload.batch}, since {wanted:.0f} does not fit in memory."
+        )
+    return found
