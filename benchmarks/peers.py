@@ -33,8 +33,8 @@ from bf16lab.messages import figure
 SUITES = {
     "inference": "resnext101@1 bert-large@1 dlrm@64",
     "large": "resnext101@16 bert-large@8 dlrm@2048",
-    "pretrained": "hf:distilbert/distilgpt2 hf:distilbert/distilbert-base-uncased hf:google/vit-base-patch16-224 "
-    "hf:microsoft/resnet-50 hf:google/flan-t5-small hf:HuggingFaceTB/SmolLM2-135M",
+    "pretrained": "hf:distilbert/distilgpt2 hf:FacebookAI/roberta-base hf:google/vit-base-patch16-224 "
+    "hf:microsoft/resnet-50 hf:google/flan-t5-small hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "training": "resnext101@16 bert-large@4 dlrm@2048",
 }
 OURS = {

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 #: The attributes that every module has, as opposed to those its author gave it.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -88,6 +88,28 @@ class WideMatmuls(TorchDispatchMode):
             if dtypes in ({torch.bfloat16}, {torch.float16}):
                 wide = func(*tree_map_only(Tensor, Tensor.float, args), **(kwargs or {}))
                 return tree_map_only(Tensor, lambda result: result.to(*dtypes), wide)
+        return func(*args, **(kwargs or {}))
+
+
+class ForbiddenWrite(BaseException):
+    """Not an `Exception`, so that a model's own handlers let it through."""
+
+
+class NoWrites(TorchDispatchMode):
+    """Inside, an operator that would write to a protected tensor raises instead."""
+
+    def __init__(self, is_protected: Callable[[Tensor], bool]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.is_protected = is_protected
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if writes_arguments(func):
+            given = named_arguments(func, args, kwargs or {})
+            written = [
+                given[a.name] for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
+            ]
+            if any(isinstance(t, Tensor) and self.is_protected(t) for t in tree_leaves(written)):
+                raise ForbiddenWrite
         return func(*args, **(kwargs or {}))
 
 

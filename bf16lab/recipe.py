@@ -33,6 +33,7 @@ PASS_NAMES = (
     "dot_interaction",
     "channels_last",
     "prepack_weights",
+    "attention_matmuls",
     "cuda_graph",
 )
 

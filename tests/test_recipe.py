@@ -49,7 +49,7 @@ def test_a_misspelling_gets_the_nearest_value(fields, hint):
 
 
 def test_every_pass_can_be_named():
-    assert (*PASSES, "cuda_graph") == PASS_NAMES
+    assert (*PASSES, "attention_matmuls", "cuda_graph") == PASS_NAMES
 
 
 def test_a_label_names_its_recipe():

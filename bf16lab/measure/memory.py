@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from bf16lab import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
+from bf16lab.transforms.borrowing import address, spare_weights
 from bf16lab.transforms.build import regions_of
+from bf16lab.transforms.hollow import ORIGINAL
 from bf16lab.transforms.training.trained import trained_state
 from bf16lab.transforms.twin import own_tensors
 
@@ -29,7 +31,7 @@ def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
 
 def held_bytes(fast: nn.Module, more: object = ()) -> int:
     """The weights in all their forms (original, converted and packed), and the tensors in `more`."""
-    sizes: dict[int, int] = {}
+    sizes: dict[int | None, int] = {}
     with _torch.plain_dispatch():
         for tensor in _held(fast, more):
             if tensor.is_mkldnn:
@@ -37,6 +39,17 @@ def held_bytes(fast: nn.Module, more: object = ()) -> int:
             elif tensor.layout == torch.strided:
                 sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())
+
+
+def spare_bytes(fast: nn.Module) -> int:
+    """Of those, the weights that `optimize` lets go. A model under measurement keeps them, as the reference."""
+    regions = regions_of(fast)
+    spare, total = spare_weights(regions) if regions.plan.recipe.fusion == "graph" else {}, 0
+    for tensor in fast.parameters():
+        wide = getattr(tensor, ORIGINAL, (None, tensor))[1]
+        if wide is not None and wide.is_cpu and address(wide) in spare:
+            total += wide.nbytes + tensor.nbytes * (wide is not tensor)
+    return total
 
 
 def transient_bytes(call: Callable[[], object], device: torch.device) -> int:

@@ -27,6 +27,10 @@ def _import_compiler() -> None:
     torch.export.export(nn.Identity(), (torch.zeros(1),))
 
 
+def _weight_bytes(variant: Variant) -> int:
+    return variant.held_bytes - memory.spare_bytes(variant.model)
+
+
 class Bench(BaseBench):
     shares_weights = True
 
@@ -73,8 +77,8 @@ class Bench(BaseBench):
         )
         with first, second:
             take_turns([first, second], time_limit)
-            result["baseline_serving"] = first.figures(baseline.held_bytes)
-            result["serving"] = second.figures(recipe.held_bytes)
+            result["baseline_serving"] = first.figures(_weight_bytes(baseline))
+            result["serving"] = second.figures(_weight_bytes(recipe))
         self._record(result, (first.rounds_ms, second.rounds_ms))
         if (calls := min(len(first.latencies_ms), len(second.latencies_ms))) < 100:
             result["notes"].append(f"With as few as {calls} calls, p99 is about the slowest one.")
@@ -121,7 +125,7 @@ class Bench(BaseBench):
     def ops(self, recipe: Recipe) -> dict[str, Any]:
         variant = self.variant(recipe)
         with exact(self.source.device):
-            return profile_with_memory(variant.model, self._caller(variant.model), variant.held_bytes)
+            return profile_with_memory(variant.model, self._caller(variant.model), _weight_bytes(variant))
 
     def errors(self, recipe: Recipe) -> dict[str, Any]:
         if self.noise:

@@ -15,6 +15,7 @@ import torch
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.events import SCRATCH
 from bf16lab.messages import brief
+from bf16lab.modes import keep_freed_memory
 from bf16lab.runner import transport
 from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL
@@ -46,6 +47,7 @@ def main(reply_descriptor: int) -> None:
             raise CancelledError
 
     threading.Thread(target=listen, daemon=True).start()
+    keep_freed_memory()  # For the baseline too, as it is for every graph.
     bench: Any = None
     while True:
         status = "unreadable"

@@ -1,17 +1,19 @@
 """Apply a recipe to a copy of a model: precision and layout, then fusion, then the boundary."""
 
 import traceback
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bf16lab import trees
+from bf16lab import _torch, trees
 from bf16lab.messages import listing, place
 from bf16lab.modes import exact
 from bf16lab.recipe import Recipe
+from bf16lab.transforms.borrowing import address, borrowed, give_back, is_borrowable
 from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, InferenceEntry, OutputForm, output_forms
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.compiled import Compiled
@@ -51,6 +53,8 @@ class Source:
     forms: dict[str, OutputForm]
     seen: Observation
     notes: tuple[str, ...]
+    #: The user's parameters whose memory it shares for now, by address.
+    lent: dict[int | None, Tensor] = field(default_factory=dict)
 
     def widened(self) -> "Source":
         """As if the model had arrived in FP32, so that its inputs and outputs are FP32 too."""
@@ -58,26 +62,48 @@ class Source:
         return replace(self, call=call, native=torch.float32, forms=output_forms(self.seen.output))
 
 
-def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
-    """With `share`, parameters are not copied: the caller promises that nothing will write to them."""
+def prepare(model: nn.Module, call: Call, *, share: bool = False, borrow: bool = False) -> Source:
+    """With `share`, parameters are not copied: the caller promises that nothing will write to them.
+
+    With `borrow`, large ones are not copied if the model leaves them alone. The caller must then `release` its result.
+    """
+    if borrow:
+        with suppress(_torch.ForbiddenWrite):
+            source = _prepare(model, call, share, borrow=True)
+            if not (source.lent and source.seen.stateful):
+                return source
+    return _prepare(model, call, share, borrow=False)
+
+
+def _prepare(model: nn.Module, call: Call, share: bool, *, borrow: bool) -> Source:
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
         model = ScriptedModel(model)
     device, native = trees.device_of(model, call), native_dtype(model)
 
+    lent: dict[int | None, Tensor] = {}
+
     def snapshot(tensor: Tensor) -> Tensor:
+        if borrow and is_borrowable(tensor) and tensor.data_ptr() not in lent:
+            lent[tensor.data_ptr()] = tensor
+            return borrowed(tensor)
         shared = share and isinstance(tensor, nn.Parameter)
         return fp32_value(tensor) if shared else fp32_value(tensor).clone()
 
-    notes = []
+    notes, lazy = [], any(map(is_lazy, [*model.parameters(), *model.buffers()]))
+    borrow = borrow and native == torch.float32 and not (lazy or has_scripted(model))
     with exact(device):
-        copied = twin(model, snapshot).eval()
-        if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
+        copied = twin(model, snapshot)
+        # Even a module's `train` may write to its weights, as one that merges an adapter does.
+        guard = _torch.NoWrites(lambda tensor: address(tensor) in lent) if lent else nullcontext()
+        with guard:
+            copied.eval()
+        if lazy:
             args, kwargs = trees.clone(call)
             copied(*args, **kwargs)
             notes.append("Lazy modules were given random weights. Call the model once first to use your own.")
-        seen = observe(copied, call, device)
+        seen = observe(copied, call, device, guard=guard)
         forms = output_forms(seen.output)
         if native != torch.float32:
             copied = twin(copied, lambda tensor: tensor.float() if tensor.dtype == native else tensor)
@@ -88,7 +114,7 @@ def prepare(model: nn.Module, call: Call, *, share: bool = False) -> Source:
         notes.append(
             "Scripted modules get plain autocast only. Pass the model from before torch.jit for more."
         )
-    return Source(copied, call, device, native, forms, seen, tuple(notes))
+    return Source(copied, call, device, native, forms, seen, tuple(notes), lent)
 
 
 def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.Module:
@@ -122,6 +148,18 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
         paths = [name for name, module in source.model.named_modules() if type(module) is kind]
         plan = replace(plan, kept=plan.kept | resolve_kept(source.model, paths))
         notes.append(f"Kept in FP32, for want of a {recipe.precision} kernel: {listing(map(place, paths))}.")
+
+
+def release(fast: nn.Module, source: Source) -> nn.Module:
+    """Make `fast` independent of the user's model."""
+    if source.lent:
+        regions = regions_of(fast)
+        give_back(fast, regions, source.lent)
+        if regions.split:
+            run_example(
+                fast, source
+            )  # Code that runs eagerly takes back the weights that it reads, unrounded.
+    return fast
 
 
 def _assemble(

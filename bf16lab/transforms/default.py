@@ -11,7 +11,7 @@ from bf16lab import hardware, metrics, trees
 from bf16lab.messages import listing
 from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
 from bf16lab.transforms.blame import Judge, repair
-from bf16lab.transforms.build import Source, apply_recipe, prepare, report_of, run_example
+from bf16lab.transforms.build import Source, apply_recipe, prepare, release, report_of, run_example
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,8 +33,9 @@ def optimize(
     A recipe is obeyed, whatever it costs in accuracy. With none, the result is fused, uses BF16 where that
     is native, and is within 5% of FP32 on the example. Its `.optimization` says what was done.
     """
-    source = prepare(model, trees.as_call(args, kwargs))
-    return cast(Model, _checked(source) if recipe is None else apply_recipe(source, recipe))
+    fused = recipe is None or getattr(recipe, "fusion", None) == "graph"
+    source = prepare(model, trees.as_call(args, kwargs), borrow=fused)
+    return cast(Model, release(_checked(source) if recipe is None else apply_recipe(source, recipe), source))
 
 
 def _checked(source: Source) -> nn.Module:

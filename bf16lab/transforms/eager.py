@@ -14,10 +14,11 @@ from bf16lab.messages import unknown
 from bf16lab.modes import LOW_DTYPES, Autocast
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.casting import Forward, in_fp32, with_cast_inputs
+from bf16lab.transforms.hollow import ORIGINAL
 from bf16lab.transforms.layout import channels_last_format
 from bf16lab.transforms.operands import Operand
 from bf16lab.transforms.padding import blank_padding
-from bf16lab.transforms.twin import ORIGINAL, has_scripted, install, like, own_tensors, python_modules, twin
+from bf16lab.transforms.twin import has_scripted, install, like, own_tensors, python_modules, twin
 
 _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -48,6 +49,16 @@ class Plan:
     @cached_property
     def channels_last(self) -> bool:
         return self.recipe.layout == "channels_last"
+
+    def runs(self, name: str) -> bool:
+        """Whether a pass is on."""
+        folding = self.recipe.fusion == "fold" and name in (
+            "fold_constants",
+            "fold_batch_norm",
+            "channels_last",
+        )
+        wanted = (folding or self.recipe.fusion == "graph") and name not in self.recipe.skip_passes
+        return wanted and (self.channels_last or name != "channels_last")
 
     @cached_property
     def autocast(self) -> torch.dtype | None:

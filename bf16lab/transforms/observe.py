@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,9 @@ from bf16lab import _torch, trees
 from bf16lab.modes import exact
 from bf16lab.transforms.twin import is_library_hook, own_tensors, python_modules, scratch, state_of
 from bf16lab.trees import Call
+
+Guard = AbstractContextManager[Any]
+_UNGUARDED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,24 @@ def has_user_hooks(module: nn.Module) -> bool:
     return not all(is_library_hook(hook) for table in _torch.forward_hooks(module) for hook in table.values())
 
 
-def observe(model: nn.Module, call: Call, device: torch.device, *, root_hooks: bool = True) -> Observation:
-    """Neither `model` nor `call` is changed."""
+def observe(
+    model: nn.Module,
+    call: Call,
+    device: torch.device,
+    *,
+    root_hooks: bool = True,
+    guard: Guard = _UNGUARDED,
+) -> Observation:
+    """Neither `model` nor `call` is changed. The forward runs inside `guard`."""
     with exact(device):
         module = scratch(model)
     for table in [] if root_hooks else _torch.forward_hooks(module):
         for key in [key for key, hook in table.items() if not is_library_hook(hook)]:
             del table[key]
-    return Observation(module, *_run(module, call, device))
+    return Observation(module, *_run(module, call, device, guard))
 
 
-def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool, list[str]]:
+def _run(module: nn.Module, call: Call, device: torch.device, guard: Guard) -> tuple[Any, bool, list[str]]:
     def states() -> dict[str, Any]:
         modules = python_modules(module).items()
         return {path: [own_tensors(m), _lasting_state(m)] for path, m in modules}
@@ -55,7 +65,8 @@ def _run(module: nn.Module, call: Call, device: torch.device) -> tuple[Any, bool
         held = states()  # Keeps replaced tensors alive, so that their ids are not reused.
         before = {path: _fingerprint(state) for path, state in held.items()}
         inputs_before = _fingerprint(inputs)
-        output = module(*args, **kwargs)
+        with guard:
+            output = module(*args, **kwargs)
     changed = [path for path, state in states().items() if _fingerprint(state) != before.get(path)]
     return output, _fingerprint(inputs) != inputs_before, changed
 

@@ -16,6 +16,21 @@ _MATMULS = {F.linear, F.multi_head_attention_forward, Tensor.__matmul__, Tensor.
 }
 READERS = _CONVS | _MATMULS
 
+_PROPERTIES = (
+    "shape dtype device ndim layout itemsize nbytes grad grad_fn is_leaf requires_grad retains_grad "
+    "is_sparse is_nested is_meta is_cpu is_cuda is_quantized"
+)
+_METHODS = (
+    "size dim numel nelement element_size is_floating_point is_complex requires_grad_ register_hook "
+    "register_post_accumulate_grad_hook __len__ __hash__"
+)
+#: What can be asked of a weight without its values.
+BLIND = {
+    *(getattr(getattr(Tensor, name), way) for name in _PROPERTIES.split() for way in ("__get__", "__set__")),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
+    *(torch.is_complex, torch.is_floating_point, torch.numel),
+}
+
 
 class Operand(nn.Parameter):
     """An FP32 weight. Matmuls and convs get its converted copy; any other reader sees FP32.

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from bf16lab import _torch
+from bf16lab.transforms.hollow import ORIGINAL, value_if_hollow
 from bf16lab.trees import parts
 
 #: The attribute under which a module lists what was installed on it, with what each entry replaced.
 INSTALLED = "_bf16lab_installed"
-#: The attribute under which a low-precision weight may keep (its version, its FP32 value).
-ORIGINAL = "_bf16lab_original"
 _NOTHING = ...
 _ATOMS = (type(None), bool, int, float, str)
 
@@ -131,6 +130,8 @@ def is_library_hook(hook: Callable[..., Any]) -> bool:
 
 def fp32_value(tensor: Tensor) -> Tensor:
     """A weight of an optimized model as the plain FP32 tensor that it stands for."""
+    if (value := value_if_hollow(tensor)) is not None:
+        return value
     made_at, original = getattr(tensor, ORIGINAL, (None, None))
     if made_at is None:
         return tensor.detach()

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate
 
+from bf16lab import trees
+
 
 @dataclass(eq=False)
 class Value:
@@ -63,6 +65,8 @@ class Emitter:
         self.store = store
         self.graph = Graph()
         self.constants: dict[Hashable, Value] = {}
+        #: Each attention mask, prepared.
+        self.masks: dict[Value, Value] = {}
         #: Copied to each node that is written: where in the model it comes from.
         self.origin: dict[str, Any] = {}
 
@@ -74,7 +78,9 @@ class Emitter:
             return operand
         if operand.key not in self.constants:
             if operand.key not in self.store:
-                self.store[operand.key] = operand.compute()
+                self.store[operand.key] = trees.map_tensors(
+                    Tensor.detach, operand.compute()
+                )  # No view keeps its base.
             node = self.graph.create_node("get_attr", f"constant_{len(self.constants)}")
             self.constants[operand.key] = Value(node, self.store[operand.key], finite=True)
         return self.constants[operand.key]

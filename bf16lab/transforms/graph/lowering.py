@@ -13,6 +13,7 @@ from bf16lab.modes import Autocast
 from bf16lab.nn.interaction import pick_pairs
 from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import ops
+from bf16lab.transforms.graph.attention import lower_attention
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value, each_operand, operands_in
 from bf16lab.transforms.graph.kernels import Layer, lower_layer
 from bf16lab.transforms.graph.nodes import (
@@ -118,7 +119,11 @@ class _Lowering:
             leave(node, "recurrent layers run in FP32")
         elif low is not None and node.target is not aten.view.dtype:
             try:
-                return self._call(node, *self._low_arguments(node, (args, kwargs), low, once))
+                lowered = self._low_arguments(node, (args, kwargs), low, once)
+                attends = calls(node, aten.scaled_dot_product_attention) and self.plan.runs(
+                    "attention_matmuls"
+                )
+                return (attends and lower_attention(self.emit, node, *lowered)) or self._call(node, *lowered)
             except (RuntimeError, TypeError):
                 leave(node, f"{_name(node)} works only in FP32 here")
         return self._call(node, *self._cast((args, kwargs), torch.float32))

@@ -10,8 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from bf16lab import metrics, trees
 from bf16lab.messages import brief
-from bf16lab.modes import Float32Math, exact
-from bf16lab.recipe import PASS_NAMES
+from bf16lab.modes import Float32Math, exact, keep_freed_memory
 from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.capture import CaptureError, capture
@@ -40,16 +39,6 @@ class Program:
     left: list[Left]
 
 
-def chosen_passes(plan: Plan) -> list[str]:
-    names = (
-        PASS_NAMES
-        if plan.recipe.fusion == "graph"
-        else ("fold_constants", "fold_batch_norm", "channels_last")
-    )
-    skipped = {*plan.recipe.skip_passes, *([] if plan.channels_last else ["channels_last"])}
-    return [name for name in names if name not in skipped]
-
-
 def build(
     seen: Observation,
     call: Call,
@@ -61,11 +50,12 @@ def build(
     store: dict[Hashable, Any],
 ) -> Program:
     """`seen` is the module's run on `call`, in FP32. `inputs` are that call's tensors, as they will arrive."""
+    keep_freed_memory()
     wide: list[Tensor] = []
     trees.signature(call, wide)
     with exact(plan.device):
         captured = capture(seen.module, call, wide, dynamic, path=path, kept=plan.kept, device=plan.device)
-    graph, names = captured.graph, chosen_passes(plan)
+    graph, names = captured.graph, list(filter(plan.runs, PASSES))
     try:
         with exact(plan.device):
             mark_module_results(graph)
@@ -73,7 +63,7 @@ def build(
             for rewrite in [*(PASSES[name] for name in names if name == "fold_constants"), simplify]:
                 rewrite(graph)
             for name in names:
-                if name not in ("fold_constants", "cuda_graph"):
+                if name != "fold_constants":
                     PASSES[name](graph)
             _prove(seen.output, captured.assemble(nodes.run(graph, wide)))
         with exact(plan.device):
@@ -87,7 +77,7 @@ def build(
     passes = [Fired(name, node.meta["module"]) for node in graph.nodes for name in node.meta.get("fired", [])]
     left = [Left(node.meta["module"], reason) for node in graph.nodes for reason in node.meta.get("left", [])]
     run: Callable[..., Any] = module.forward
-    if plan.device.type == "cuda" and "cuda_graph" in names:
+    if plan.device.type == "cuda" and plan.runs("cuda_graph"):
         run = Replay(module.forward, plan.device)
         with exact(plan.device), Float32Math("cuda", plan.recipe.precision == "tf32"):
             run(*inputs)

@@ -40,6 +40,8 @@ class Regions:
         self.split = split
         self.attached: list[Region] = []
         self.example: tuple[Observation, Call] | None = None
+        #: Whether a program keeps the FP32 weights that it was made from, which only measuring needs.
+        self.keeps_weights = True
         #: Set by measuring code, to step through each graph in place of calling it.
         self.interpreter: Callable[[Program, list[Tensor]], Any] | None = None
 
@@ -51,6 +53,12 @@ class Regions:
             yield
         finally:
             self.example = None
+
+    def forget_weights(self) -> None:
+        self.keeps_weights = False
+        for program in (program for region in self.attached for program in region.programs):
+            for node in program.source.nodes:
+                node.meta.pop("weight", None)
 
     def attach(self, path: str, module: nn.Module) -> None:
         entry = module.forward
@@ -89,7 +97,12 @@ class Region:
         self.lock = threading.RLock()
         self.watch: Watch | None = None
         self.store: dict[Hashable, Any] = {}
+        self.families: dict[Hashable, _Family] = {}
         self.steady_calls = self.quick_changes = 0
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for family in self.families.values() for program in family.programs]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs: list[Tensor] = []
@@ -127,7 +140,7 @@ class Region:
         with self.lock, torch.inference_mode(False):
             if self.watch is None or self.watch.changed():
                 self.watch, self.store, self.exports = Watch(self.module), {}, 0
-                self.families: dict[Hashable, _Family] = {}
+                self.families = {}
                 self.answers: dict[Hashable, Program] = {}
                 self.quick_changes = self.quick_changes + 1 if self.steady_calls < _STEADY_CALLS else 0
                 self.steady_calls = 0
@@ -164,6 +177,8 @@ class Region:
             self._record(program)
         self.exports += 1
         self.families[kind] = family
+        if not self.owner.keeps_weights:
+            self.owner.forget_weights()
         return self._refuse(family.refusal) if family.refusal else program
 
     def _build(self, family: _Family, call: Call, inputs: list[Tensor]) -> Program:

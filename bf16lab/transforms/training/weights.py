@@ -9,23 +9,8 @@ from torch import Tensor, nn
 
 from bf16lab import _torch
 from bf16lab.recipe import Update
-from bf16lab.transforms.operands import READERS
+from bf16lab.transforms.operands import BLIND, READERS
 from bf16lab.transforms.training import halves
-
-_PROPERTIES = (
-    "shape dtype device ndim layout itemsize nbytes grad grad_fn is_leaf requires_grad retains_grad "
-    "is_sparse is_nested is_meta is_cpu is_cuda is_quantized"
-)
-_METHODS = (
-    "size dim numel nelement element_size is_floating_point is_complex requires_grad_ register_hook "
-    "register_post_accumulate_grad_hook __len__ __hash__"
-)
-#: What can be asked of a weight without its values.
-_BLIND = {
-    *(getattr(getattr(Tensor, name), way) for name in _PROPERTIES.split() for way in ("__get__", "__set__")),
-    *(getattr(Tensor, name) for name in _METHODS.split()),
-    *(torch.is_complex, torch.is_floating_point, torch.numel),
-}
 
 
 class Weight(nn.Parameter):
@@ -123,7 +108,7 @@ class Weight(nn.Parameter):
     ) -> Any:
         kwargs = kwargs or {}
         with _torch.plain_dispatch():
-            if func in _BLIND:
+            if func in BLIND:
                 return func(*args, **kwargs)
             if func in READERS and "out" not in kwargs:
                 args = [_as_operand(arg) for arg in args]

@@ -1,0 +1,128 @@
+"""Attention as two matmuls and a softmax. On many CPUs that is twice as fast as PyTorch's fused BF16 kernel."""
+
+import math
+import time
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from bf16lab import _onednn, _torch, metrics
+from bf16lab.transforms.graph.emitter import Constant, Emitter, Value
+from bf16lab.transforms.graph.nodes import fired, leave
+
+#: With fewer scores than the first, a call is all overhead. The second is the most that one head may hold.
+_FEWEST, _MOST = 1 << 14, 1 << 23
+#: Scores are made in pieces of this many, which stay in the cache.
+_PIECE = 1 << 19
+#: The matmuls round their scores to BF16, and the fused kernel does not. The results may differ by this much.
+_TOLERANCE = 0.008
+#: For each shape and number of threads, whether the matmuls were clearly quicker.
+_QUICKER: dict[Hashable, bool] = {}
+
+
+class Mask(NamedTuple):
+    given: Tensor | None
+    causal: bool
+    #: To be added to the scores. None if it hides nothing.
+    bias: Tensor | None
+    #: Whether some query may see no key. The fused kernel gives zeros there, and a softmax NaN.
+    blind: bool
+
+
+def prepared_mask(given: Tensor | None, causal: bool, q: Tensor, k: Tensor) -> Mask:
+    """Made once a call, for all layers that share it."""
+    mask = q.new_ones((q.shape[-2], k.shape[-2]), dtype=torch.bool).tril() if causal else given
+    if mask is None or (mask.dtype == torch.bool and mask.all()):
+        return Mask(given, causal, None, False)
+    bias = q.new_zeros(mask.shape).masked_fill_(~mask, -math.inf) if mask.dtype == torch.bool else mask
+    return Mask(given, causal, bias, bool(bias.amax(-1).min() == -math.inf))
+
+
+def fused(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(
+        q, k, v, mask.given, is_causal=mask.causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None) -> Tensor:
+    """`fused`, for (batch, heads, length, width). The result is laid out as that kernel's is."""
+    batch, heads, rows, width = q.shape
+    each = rows * k.shape[2]
+    if mask.blind or each > _MOST or batch * heads * each < _FEWEST or not len(q) == len(k) == len(v):
+        return fused(q, k, v, mask, scale)
+    if heads != k.shape[1]:
+        k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
+    alpha = width**-0.5 if scale is None else scale
+    result = q.new_empty((batch, rows, heads, v.shape[3])).transpose(1, 2)
+    whole = [
+        q,
+        k,
+        v,
+        result,
+        *([] if mask.bias is None else [mask.bias.expand(batch, heads, rows, k.shape[2])]),
+    ]
+    count = max(_PIECE // each, torch.get_num_threads())
+    samples = max(1, count // heads)
+    for first in range(0, batch, samples):
+        for head in range(0, heads, count):
+            piece = (slice(first, first + samples), slice(head, head + count))
+            *inputs, target = (whole if count >= batch * heads else [tensor[piece] for tensor in whole])[:4]
+            queries, keys, values = (tensor.contiguous().flatten(0, 1) for tensor in inputs)
+            scores = q.new_empty((len(queries), rows, k.shape[2]))
+            if mask.bias is not None:
+                scores.view(*target.shape[:3], -1).copy_(whole[4][piece])
+            scores.baddbmm_(queries, keys.mT, beta=int(mask.bias is not None), alpha=alpha)
+            target.copy_(torch.bmm(scores.softmax(-1), values).view(target.shape))
+    return result
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def lower_attention(emit: Emitter, node: Node, args: Any, kwargs: Any) -> Value | None:
+    """The matmuls, if on the example they are clearly quicker and give the same result."""
+    given = _torch.named_arguments(node.target, args, kwargs)
+    operands, scale = [given[name] for name in ("query", "key", "value")], given["scale"]
+    if not all(isinstance(operand, Value) for operand in operands) or isinstance(scale, (Value, Constant)):
+        return None
+    q, k, v = (operand.result for operand in operands)
+    plain = q.ndim == k.ndim == v.ndim == 4 and k.shape[1] == v.shape[1] and q.shape[1] % k.shape[1] == 0
+    if (
+        not plain
+        or given["dropout_p"]
+        or q.dtype != torch.bfloat16
+        or _onednn.why_unavailable(q.device, q.dtype)
+    ):
+        return None
+    causal = emit.results(given["is_causal"])
+    mask = prepared_mask(emit.results(given["attn_mask"]), causal, q, k)
+    if q.shape[:3].numel() * k.shape[2] < _FEWEST:
+        return None
+    ways = [partial(way, q, k, v, mask, scale) for way in (fused, by_matmuls)]
+    key = q.shape, k.shape, mask.bias is None, causal, mask.blind, torch.get_num_threads()
+    if key not in _QUICKER:
+        before, after = map(min, zip(*([_seconds(way) for way in ways] for _ in range(3)), strict=True))
+        _QUICKER[key] = after < 0.85 * before
+    if not _QUICKER[key]:
+        return None
+    if not metrics.relative_l2(*(way() for way in ways)) <= _TOLERANCE:
+        leave(node, "its attention scores are too large to round to BF16")
+        return None
+    fired(node, "attention_matmuls")
+    # A given mask is prepared once. A causal one depends on this layer's own sizes.
+    shared = given["attn_mask"] and emit.resolve(given["attn_mask"])
+    if shared is None or given["is_causal"] is not False or shared not in emit.masks:
+        prepared = emit.call(prepared_mask, shared, given["is_causal"], *operands[:2])
+        if shared is None or given["is_causal"] is not False:
+            return emit.call(by_matmuls, *operands, prepared, scale)
+        emit.masks[shared] = prepared
+    return emit.call(by_matmuls, *operands, emit.masks[shared], scale)
