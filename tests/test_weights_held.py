@@ -157,3 +157,11 @@ def test_threads_may_ask_for_new_shapes_and_for_weights_at_once():
 
     with ThreadPoolExecutor(6) as pool:
         assert max(map(max, pool.map(use, range(1, 25)))) < 0.02
+
+
+def test_a_hollow_weight_is_filled_wherever_it_stands_among_the_arguments():
+    weights = {"w": nn.Parameter(torch.randn(WIDTH, WIDTH)), "b": nn.Parameter(torch.randn(WIDTH))}
+    model, x = Net(lambda m, x, _=None: torch.addmm(m.b, x, m.w), **weights), torch.randn(2, WIDTH)
+    fast = optimize(model, x, BF16_GRAPH)
+    assert_agrees(model, fast, x, object())
+    assert fast.optimization.eager_calls == 1

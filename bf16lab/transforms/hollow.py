@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab import _torch, trees
-from bf16lab.transforms.operands import BLIND
+from bf16lab.transforms.operands import BLIND, Operand
 
 #: The attribute under which a low-precision weight may keep (its version, its FP32 value).
 ORIGINAL = "_bf16lab_original"
@@ -18,8 +18,11 @@ _FILLING = threading.RLock()
 _BLIND = {*BLIND, Tensor.is_inference}
 
 
-class Hollow(nn.Parameter):
-    """It answers questions about its shape and type. Whatever needs its values makes it what it was before."""
+class Hollow(Operand):
+    """It answers questions about its shape and type. Whatever needs its values makes it what it was before.
+
+    As a subclass, it sees a call before an `Operand` among the same arguments does.
+    """
 
     before: type[nn.Parameter]
     recover: Callable[[], Tensor]
