@@ -74,6 +74,7 @@ def ours(model, inputs, label):
 
 INFERENCE = {
     "fp32": lambda model, inputs: lambda: model(*inputs),
+    "plain-autocast": under_autocast,
     "autocast": lambda model, inputs: under_autocast(*channels_last(model, inputs)),
     "compile": compiled,
     "max-autotune": partial(compiled, mode="max-autotune"),
@@ -81,12 +82,12 @@ INFERENCE = {
     "openvino": openvino,
     "ipex": ipex,
 }
-TRAINING = ("fp32", "autocast", "compile", "ipex")
+TRAINING = ("fp32", "plain-autocast", "autocast", "compile", "ipex")
 
 
 def trainer(model, inputs, way, loss):
     """SGD at a rate too small to matter, with updates that are exact in FP32."""
-    if way in TRAINING[1:]:
+    if way in TRAINING[2:]:
         model, inputs = channels_last(model, inputs)
     optimizer = torch.optim.SGD(model.train().parameters(), lr=1e-12)
     if way == "ipex":

@@ -41,6 +41,8 @@ OURS = {
     "inference": ["bf16 channels_last graph", "bf16 full channels_last graph"],
     "training": ["bf16 channels_last"],
 }
+# No telemetry from OpenVINO. And glibc keeps freed memory, as the allocators that the peers recommend do.
+_ENVIRONMENT = {"CI": "true", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 _HEAD = "workload | peer | its ms | our ms | our lead | recipe | error, its / ours | set-up s, its / ours | of peak"
 
 
@@ -63,8 +65,7 @@ class Contender:
     def __init__(self, stack, python, path, task, way):
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(Path(folder, "log").open("w+"))  # noqa: SIM115
-        # CI=true turns OpenVINO's telemetry off.
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder, "CI": "true"}
+        environment = _ENVIRONMENT | os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
         self.way = way
         self.process = stack.enter_context(
@@ -115,6 +116,9 @@ def race(case, task, peers, options, peak_gflops):
                     peer = Contender(own, python, path, task, way)
                 except RuntimeError as error:
                     print(f"| {case} | {way} | failed: {error} |", flush=True)
+                    continue
+                if task == "inference" and not peer.error < 0.5:
+                    print(f"| {case} | {way} | wrong result: its error is {peer.error:.2g} |", flush=True)
                     continue
                 # A recipe that errs more may run only against a peer that errs about as much.
                 entry = next((one for one in reversed(ours) if one.error <= 1.25 * peer.error), ours[0])

@@ -54,6 +54,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saving_is_hooked() -> bool:
+    """Whether tensors saved for backward pass through hooks, as they do inside a checkpoint."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def next_node_number() -> int:
     """The number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()

@@ -123,3 +123,21 @@ def test_scripted_attributes():
     attributes = dict(_torch.scripted_attributes(torch.jit.script(nn.Sequential(nn.Linear(1, 1)).eval())))
     assert attributes["0.training"] is False
     assert attributes["0.weight"].shape == (1, 1)
+
+
+def test_what_the_training_shortcuts_ask():
+    x = torch.ones(2, requires_grad=True) * 2
+    assert (_torch.saving_is_hooked(), _torch.is_watched(x)) == (False, False)
+    x.register_hook(lambda _: None)
+    with torch.autograd.graph.save_on_cpu():
+        assert _torch.saving_is_hooked()
+    assert _torch.is_watched(x)
+
+
+def test_no_writes():
+    kept, other = torch.ones(2), torch.ones(2)
+    with _torch.NoWrites(lambda tensor: tensor.data_ptr() == kept.data_ptr()):
+        other.add_(kept)
+        with pytest.raises(_torch.ForbiddenWrite):
+            torch._foreach_add_([other, kept], 1)
+    assert (kept.tolist(), other.tolist()) == ([1, 1], [2, 2])

@@ -6,23 +6,11 @@ import torch
 from torch import Tensor
 
 from bf16lab import _torch
-from bf16lab.transforms.layout import ChannelsLast
-
-_BATCHED_PRODUCTS = (torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
-class DotInteractions(ChannelsLast):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in _BATCHED_PRODUCTS and not kwargs and _is_gram(*args) and _in_bf16():
-            return _Gram.apply(args[0].bfloat16())  # type: ignore[no-untyped-call]
-        return super().__torch_function__(func, types, args, kwargs)
-
-
-def _in_bf16() -> bool:
-    lowered = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    return lowered and torch.is_grad_enabled()
+def gram(*args: Any, **kwargs: Any) -> Tensor | None:
+    """The result of a batched product, if it is of a tensor with its own transpose."""
+    return None if kwargs or not _is_gram(*args) else _Gram.apply(args[0].bfloat16())  # type: ignore[no-untyped-call]
 
 
 def _is_gram(left: Any = None, right: Any = None, *_: Any) -> bool:

@@ -20,8 +20,8 @@ from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_ou
 from bf16lab.transforms.eager import Plan, operand_ids
 from bf16lab.transforms.layout import ChannelsLast, channels_last_format
 from bf16lab.transforms.report import Optimization
-from bf16lab.transforms.training.interaction import DotInteractions
 from bf16lab.transforms.training.scaling import LossScale, Scaled
+from bf16lab.transforms.training.shortcuts import Shortcuts
 from bf16lab.transforms.training.stepping import Stepper, parameters_of
 from bf16lab.transforms.training.weights import Weight
 from bf16lab.transforms.twin import INSTALLED, install, own_tensors, python_modules, without_installed
@@ -57,12 +57,12 @@ class Trained:
         )
         spatial = plan.channels_last and any(weight.ndim > 3 for weight in model.parameters())
         self.mode: Callable[[], Any] = nullcontext
-        tables = plan.low is not None and any(
-            isinstance(m, (nn.Embedding, nn.EmbeddingBag)) for m in modules.values()
+        shortcuts = plan.low is not None and any(
+            isinstance(m, (nn.Embedding, nn.EmbeddingBag, nn.Dropout)) for m in modules.values()
         )
-        if (attention or spatial or tables) and not self.compiling:
+        if (attention or spatial or shortcuts) and not self.compiling:
             stock = recipe.casting == "autocast"
-            self.mode = partial(ChannelsLast if stock else DotInteractions, enabled=spatial)
+            self.mode = partial(ChannelsLast if stock else Shortcuts, enabled=spatial)
         lowered = [module for path, module in modules.items() if path not in plan.kept]
         weights = {w for module in lowered for w in module.parameters(recurse=False) if plan.low is not None}
         weights -= {w for path in plan.kept for w in model.get_submodule(path).parameters(recurse=False)}
