@@ -26,7 +26,8 @@ def brief(error: BaseException) -> str:
     """An exception as one line of a table."""
     lines = str(error).strip().splitlines()
     text = f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
-    return " ".join([text, *getattr(error, "__notes__", [])])
+    notes = getattr(error, "__notes__", [])
+    return " ".join([text + "." * (bool(notes) and text[-1] not in ".?!"), *notes])
 
 
 def explain(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from helpers import BF16_GRAPH, GRAPH, Net, distance
 from torch import nn
 
 from bf16lab import optimize
+from bf16lab.transforms import borrowing
 
 WIDTH = 6
 SEEDS = range(int(os.environ.get("BF16LAB_SEEDS", "25")))
@@ -34,6 +35,11 @@ STEPS = [
     lambda m, a, b, n: a.add_(b * 0.5),
     lambda m, a, b, n: a[:, :3].mul_(-1) is None or a,
     lambda m, a, b, n: a[:],
+    lambda m, a, b, n: F.interpolate(m.strided[n](a), a.shape[2:]) + b,
+    lambda m, a, b, n: m.convs[n](a.transpose(2, 3)).transpose(2, 3),
+    lambda m, a, b, n: (m.convs[n](a).double() + b.double()).to(a.dtype),
+    lambda m, a, b, n: m.convs[n](a) + torch.arange(a.shape[3]) % 2,
+    lambda m, a, b, n: a * m.linears[n].weight[0].view(-1, 1, 1),
     lambda m, a, b, n: F.dropout(a, training=False),
     lambda m, a, b, n: torch.cat([a[:, :2], b[:, 2:]], 1),
     lambda m, a, b, n: a.contiguous().view(a.shape[0], -1).flip(1).view(a.shape) * 1,
@@ -61,6 +67,9 @@ def network(rng):
 
     parts = {
         "convs": conv,
+        "strided": lambda: nn.Conv2d(
+            WIDTH, WIDTH, 3, rng.choice([2, (1, 3)]), 2, rng.choice([1, 2]), rng.choice([1, 3])
+        ),
         "norms": lambda: nn.BatchNorm2d(WIDTH),
         "linears": lambda: nn.Linear(WIDTH, WIDTH),
     }
@@ -72,7 +81,9 @@ def network(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_pass_keeps_the_result(seed, bf16_kernels):
+def test_every_pass_keeps_the_result(seed, bf16_kernels, monkeypatch):
+    if seed % 2:  # As if the weights were large.
+        monkeypatch.setattr(borrowing, "LEAST_ELEMENTS", 1)
     rng = random.Random(seed)
     model = network(rng)
     exact = copy.deepcopy(model).double()

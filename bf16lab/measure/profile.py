@@ -156,7 +156,7 @@ def profile(
     profiled = [_Call(event, log) for event in events if event.name == _CALL]
     # The log slows the kernels that write it, so reorders get calls of their own.
     logs: list[dict[conversions.Conversion, list[float]]] = []
-    for _ in range(min(repeats, 5) if reorders and not gpu else 0):
+    for _ in range(min(repeats, 3) if reorders and not gpu else 0):
         logs.append(defaultdict(lambda: [0, 0, 0.0]))
         for row, written, ms in conversions.reorders(fast, call):
             _accumulate(logs[-1][row], 1, written, ms)
@@ -174,5 +174,7 @@ def profile_with_memory(fast: nn.Module, call: Callable[[], object], held_bytes:
     start = time.perf_counter()
     with nullcontext() if trained_state(fast) else without_replay(fast):
         peak = held_bytes + memory.transient_bytes(call, trees.device_of(fast, ()))
-    repeats = max(1, min(15, int(0.6 / (time.perf_counter() - start))))
+    # Reading a trace takes longer than making it, and grows with the modules.
+    most = min(15, max(3, 1500 // len(list(fast.modules()))))
+    repeats = max(1, min(most, int(0.6 / (time.perf_counter() - start))))
     return {"peak_mb": peak / 2**20, **profile(fast, call, repeats)}

@@ -17,6 +17,7 @@ from bf16lab.hardware import Machine, probe_hardware
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.measure.fit import require_fit
 from bf16lab.measure.timing import Clock, time_pair
+from bf16lab.messages import counted
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import prepare
 from bf16lab.transforms.casting import cast_floats
@@ -109,7 +110,9 @@ class BaseBench:
     def _record(self, result: dict[str, Any], samples: tuple[list[float], list[float]]) -> None:
         result["baseline_ms"], result["samples_ms"] = ([round(ms, 5) for ms in side] for side in samples)
         if len(samples[0]) < 6:
-            result["notes"].append(f"Only {len(samples[0])} timed rounds; the interval is their range.")
+            result["notes"].append(
+                f"Only {counted(len(samples[0]), 'timed round')}, so the interval is a range."
+            )
 
     def _notes(self) -> list[str]:
         raise NotImplementedError

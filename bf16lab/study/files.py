@@ -36,6 +36,9 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        intact = " The earlier file is intact." * target.is_file()
+        raise type(error)(f"Could not write {path}: {error.strerror or error}.{intact}") from error
     finally:
         draft.unlink(missing_ok=True)
     return target

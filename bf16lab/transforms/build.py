@@ -140,6 +140,9 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
             except Exception as error:
                 path = _failing_module(fast, error)
                 if plan.low is None or path in plan.kept or not _lacks_kernel(error):
+                    if recipe.fusion == "compile" and plan.low is not None and not path:
+                        # Compiled code hides which module raised. If the fault is the model's, this names it.
+                        apply_recipe(source, replace(recipe, fusion="none"))
                     error.add_note(f"Raised in {place(path)}, under {recipe!r}.")
                     raise
             else:

@@ -237,10 +237,13 @@ class Lab:
                 self._record(choice.setup, study)
                 self.changed()
 
+        # Once the model is known to be quick, fewer seconds give enough rounds.
+        known = self.studies.get(choice.setup)
+        limit = min(_TIME_LIMIT, 0.8 + 0.02 * known.summary["median_ms"][0]) if known else _TIME_LIMIT
         recipes = [] if choice.recipe == Recipe() else [choice.recipe]
         options: dict[str, Any] = self._options(choice.setup, cancel) | {
             "task": choice.setup.task,
-            "time_limit": _TIME_LIMIT,
+            "time_limit": limit,
         }
         study = compare(self._load(choice.setup, cancel), recipes, on_update=update, **options)
         if not cancel.is_set() and study.trials[-1].status == "ok":
