@@ -141,7 +141,7 @@ def reproduce(
 ) -> Reproduction:
     """Train in one instance on one NUMA node's cores, and serve with an instance on each core.
 
-    Batches are the published ones, or the largest power of two that fits. `data` maps a model to real inputs.
+    Batches are the published ones, or smaller ones that fit. `data` maps a model to real inputs.
     Without `full_size`, small models stand in, and it takes about a minute.
     """
     models, tasks = ([given] if isinstance(given, str) else list(given) for given in (models, tasks))
@@ -183,7 +183,8 @@ def _at_most(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> St
     except TooLargeError as error:
         smaller, reason = error.fits, explain(error)
     except TrialError as error:
-        return explain(error)
+        reason = explain(error)
+        smaller = batch // 2 if "ran out of memory" in reason else 0
     return _at_most(smaller, load, recipes, **options) if 0 < smaller < batch else reason
 
 

@@ -34,8 +34,10 @@ def require_fit(
         return None
     try:
         size, peaks = 4, [peak(2), peak(4)]
-        # Training holds the baseline's copy of the weights, the recipe's, and gradients.
-        fixed = 3 * sum(weight.nbytes for weight in model.parameters()) * training
+        # Training holds the baseline's copy of the weights, the recipe's, and two sets of gradients.
+        fixed = 4 * sum(weight.nbytes for weight in model.parameters()) * training
+        # Backward's tensors and the allocator's gaps about double what a forward keeps.
+        copies *= 2 if training else 1
         while True:
             try:
                 return require_room(batch, copies * (peaks[-1] - peaks[-2]) / (size / 2), fixed, device)
