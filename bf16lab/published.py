@@ -93,6 +93,8 @@ class Reproduction:
             if row.status == "failed":
                 notes.append(f"The {row.task} of {row.workload} failed: {row.notes}")
                 continue
+            if (rounds := len(self.studies[row.task, row.workload].trials[-1].samples_ms)) < 6:  # type: ignore[union-attr]
+                notes.append(f"The {row.task} of {row.workload} had {counted(rounds, 'timed round')} only.")
             speedup = f"{row.speedup:.2f}x ({row.speedup_low:.2f} to {row.speedup_high:.2f})"
             fair = "" if math.isnan(row.over_best_fp32) else f"{row.over_best_fp32:.2f}x"
             counts = (
