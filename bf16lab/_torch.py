@@ -40,6 +40,22 @@ def plain_dispatch() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def become(weight: Tensor, value: Tensor) -> None:
+    """Give a tensor another's data, also from another device, which `.data =` refuses. It stays the same object."""
+    with plain_dispatch():
+        torch._C._swap_tensor_impl(weight, value.detach().requires_grad_(weight.requires_grad))
+
+
+def address(tensor: Tensor) -> int | None:
+    """Where a tensor's storage starts. None if it has none."""
+    with plain_dispatch():
+        return (
+            tensor.untyped_storage().data_ptr()
+            if tensor.layout == torch.strided and not tensor.is_meta
+            else None
+        )
+
+
 def is_aliased(tensor: Tensor) -> bool:
     """Whether another tensor shares this one's memory. The count also includes the storage's Python object."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -14,7 +14,8 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 FOLDER = Path(__file__).parent
 
 for path in sorted(FOLDER.glob("*.ipynb")):
-    if not path.name.startswith(tuple(sys.argv[1:]) or ""):
+    # An output that the user did not make leaves a notebook untrusted, and a reload would then hide the dashboard.
+    if "dashboard" in path.name or not path.name.startswith(tuple(sys.argv[1:]) or ""):
         continue
     notebook, start = nbformat.read(path, as_version=4), time.monotonic()
     NotebookClient(notebook, store_widget_state=False, record_timing=False).execute(cwd=FOLDER)

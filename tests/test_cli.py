@@ -127,6 +127,8 @@ def test_hardware(run):
         (["digits", "--save", "nowhere/a.json"], "no folder nowhere"),
         (["digits", "--budget", "nan"], "0 or more"),
         (["digits", "--batch", "0"], "batch must be"),
+        (["digits", "--save", "width.py"], "holds something else"),
+        (["digits", "--save", "b.json", "--report", "./b.json"], "the same file"),
         (["mine.py"], "mine.py:make"),
         (["yours.py:make"], "yours.py"),
         (["mine.py:mkae"], "Did you mean 'make'"),

@@ -165,3 +165,15 @@ def test_a_hollow_weight_is_filled_wherever_it_stands_among_the_arguments():
     fast = optimize(model, x, BF16_GRAPH)
     assert_agrees(model, fast, x, object())
     assert fast.optimization.eager_calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_a_reader_that_gets_past_the_parameter_raises_and_is_never_given_nan():
+    model, x = stack()
+    weight = optimize(model, x, BF16_GRAPH)[0].weight
+    assert (weight.device.type, weight.is_meta, weight.shape) == ("cpu", False, (WIDTH, WIDTH))
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        model[1].weight.data = weight
+    with pytest.raises(RuntimeError, match="meta"):
+        torch.tensor(weight).sum().item()
+    assert torch.equal(weight.detach(), model[0].weight)

@@ -15,8 +15,11 @@ import pandas as pd
 import bf16lab
 from bf16lab.messages import unknown
 from bf16lab.study import Study
+from bf16lab.study.files import FORMAT
 from bf16lab.study.findings import contenders
 from bf16lab.workloads import Workload, load_workload
+
+_LOADING = "batch data pretrained length table_rows"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ def _records(table: pd.DataFrame) -> Any:
 
 
 def _workload(options: Namespace) -> Workload:
-    given = _given(options, "batch data pretrained length table_rows")
+    given = _given(options, _LOADING)
     file, _, function = options.workload.rpartition(":")
     if options.workload.endswith(".py"):
         raise ValueError(f"Name the function that returns the Workload, as in {options.workload}:make.")
@@ -63,6 +66,17 @@ def _about(study: Study) -> dict[str, Any]:
     return {"workload": _records(pd.DataFrame([asdict(study.workload)]))[0], "machine": asdict(study.machine)}
 
 
+def _check_targets(options: Namespace) -> None:
+    """A study replaces only a study, and a report only a page."""
+    if options.save and options.report and options.save.resolve() == options.report.resolve():
+        raise ValueError("--save and --report name the same file.")
+    for path, start in ((options.save, f'{{"format":"{FORMAT}"'), (options.report, "<!doctype html>")):
+        if path and path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(start)) not in (b"", start.encode()):
+                    raise ValueError(f"{path} holds something else. Delete it, or choose another name.")
+
+
 def _writes(
     study: Study, options: Namespace, recipe: bf16lab.Recipe | None = None
 ) -> list[Callable[[], Path]]:
@@ -82,6 +96,7 @@ def hardware(options: Namespace) -> Answer:
 
 def compare(options: Namespace) -> Answer:
     """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
+    _check_targets(options)
     settings = _given(options, "task tables isa time_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)
     judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
@@ -98,6 +113,7 @@ def compare(options: Namespace) -> Answer:
 
 
 def tune(options: Namespace) -> Answer:
+    _check_targets(options)
     settings = _given(options, "metric budget precisions time_limit device threads")
     best = bf16lab.tune(_workload(options), **settings)
     misses = [f"No low precision meets the budget of {best.budget:g}."] * best.missed_budget
@@ -121,9 +137,11 @@ def _failures(summary: pd.DataFrame, *names: str) -> list[str]:
 
 def sweep(options: Namespace) -> Answer:
     settings = _given(options, "task isa time_limit device threads batches save")
-    options.batch = options.batch or max(options.batches or [0]) or None  # So that no sample has to repeat.
+    # By name, each batch size gets samples of its own.
+    plain = ".py" not in options.workload and not _given(options, _LOADING)
+    workload = options.workload if plain else _workload(options)
     instances = "all" if options.instances == [] else options.instances
-    result = bf16lab.sweep(_workload(options), options.recipes, instances=instances, **settings)
+    result = bf16lab.sweep(workload, options.recipes, instances=instances, **settings)
     misses = _failures(result.summary, "setting", "recipe")
     data = {"summary": _records(result.summary), "findings": result.findings, "missed": misses}
     return Answer(repr(result), data, misses)

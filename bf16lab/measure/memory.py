@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bf16lab import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
-from bf16lab.transforms.borrowing import address, spare_weights
+from bf16lab.transforms.borrowing import spare_weights
 from bf16lab.transforms.build import regions_of
 from bf16lab.transforms.hollow import ORIGINAL
 from bf16lab.transforms.training.trained import trained_state
@@ -36,8 +36,8 @@ def held_bytes(fast: nn.Module, more: object = ()) -> int:
         for tensor in _held(fast, more):
             if tensor.is_mkldnn:
                 sizes[id(tensor)] = _onednn.packed_bytes(tensor)
-            elif tensor.layout == torch.strided:
-                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            elif place := _torch.address(tensor):
+                sizes[place] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())
 
 
@@ -47,7 +47,7 @@ def spare_bytes(fast: nn.Module) -> int:
     spare, total = spare_weights(regions) if regions.plan.recipe.fusion == "graph" else {}, 0
     for tensor in fast.parameters():
         wide = getattr(tensor, ORIGINAL, (None, tensor))[1]
-        if wide is not None and wide.is_cpu and address(wide) in spare:
+        if wide is not None and wide.is_cpu and _torch.address(wide) in spare:
             total += wide.nbytes + tensor.nbytes * (wide is not tensor)
     return total
 

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.utils.dlpack import from_dlpack
 
 from bf16lab import _torch, trees
+from bf16lab._torch import address
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.nodes import aten, calls, operands, traced
 from bf16lab.transforms.graph.passes.embeddings import lookup_across
@@ -35,11 +36,6 @@ def is_borrowable(weight: Tensor) -> bool:
 def borrowed(weight: Tensor) -> Tensor:
     """The same memory, as a storage of its own that starts where the weight does."""
     return from_dlpack(weight.detach())
-
-
-def address(tensor: Tensor) -> int | None:
-    with _torch.plain_dispatch():
-        return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
 
 def _weights_in(

@@ -13,7 +13,7 @@ from bf16lab import _torch, trees
 from bf16lab.messages import listing, place
 from bf16lab.modes import exact
 from bf16lab.recipe import Recipe
-from bf16lab.transforms.borrowing import address, borrowed, give_back, is_borrowable
+from bf16lab.transforms.borrowing import borrowed, give_back, is_borrowable
 from bf16lab.transforms.boundary import INFERENCE_ONLY, Boundary, InferenceEntry, OutputForm, output_forms
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.compiled import Compiled
@@ -96,7 +96,7 @@ def _prepare(model: nn.Module, call: Call, share: bool, *, borrow: bool) -> Sour
     with exact(device):
         copied = twin(model, snapshot)
         # Even a module's `train` may write to its weights, as one that merges an adapter does.
-        guard = _torch.NoWrites(lambda tensor: address(tensor) in lent) if lent else nullcontext()
+        guard = _torch.NoWrites(lambda tensor: _torch.address(tensor) in lent) if lent else nullcontext()
         with guard:
             copied.eval()
         if lazy:

@@ -1,6 +1,5 @@
 """A parameter that has given up its memory, because a graph holds its value in another form."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from bf16lab.transforms.operands import BLIND, Operand
 #: The attribute under which a low-precision weight may keep (its version, its FP32 value).
 ORIGINAL = "_bf16lab_original"
 _FILLING = threading.RLock()
+_PLACE = {getattr(Tensor, name).__get__ for name in ("device", "is_cpu", "is_meta")}
 _BLIND = {*BLIND, Tensor.is_inference}
 
 
@@ -32,7 +32,8 @@ class Hollow(Operand):
     def adopt(cls, weight: Any, recover: Callable[[], Tensor], source: Tensor) -> None:
         """`recover` gives the value as the graph holds it. `source` is the user's own parameter."""
         with _torch.plain_dispatch():
-            weight.data = weight.new_full((), math.nan).expand(weight.shape)
+            # Code that gets past `__torch_function__` then finds no values, and so no wrong ones.
+            _torch.become(weight, torch.empty_like(weight, device="meta"))
             getattr(weight, "copies", {}).clear()
             if hasattr(weight, ORIGINAL):
                 setattr(weight, ORIGINAL, (_torch.version(weight), None))
@@ -52,7 +53,7 @@ class Hollow(Operand):
         with _FILLING, _torch.plain_dispatch(), torch.inference_mode(False):
             if type(self) is Hollow:
                 value = self.value()
-                self.data = value.to(self.dtype)
+                _torch.become(self, value.to(self.dtype))
                 if hasattr(self, ORIGINAL):
                     setattr(self, ORIGINAL, (_torch.version(self), value))
                 self.__class__ = self.before  # type: ignore[assignment]
@@ -62,6 +63,8 @@ class Hollow(Operand):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func in _PLACE:
+            return func(torch.empty(0, device="cpu"))
         if func in _BLIND:
             with _torch.plain_dispatch():
                 return func(*args, **(kwargs or {}))
