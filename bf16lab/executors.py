@@ -45,14 +45,11 @@ def is_dask_client(executor: object) -> bool:
     return hasattr(executor, "get_executor") and hasattr(executor, "nthreads")
 
 
-def hosts_of(client: Any) -> dict[str, list[str]]:
-    """The addresses of a Dask cluster's workers, by host."""
+def hosts_of(client: Any) -> list[str]:
+    """The hosts on which a Dask cluster has workers."""
     from distributed.comm.addressing import get_address_host
 
-    hosts: dict[str, list[str]] = {}
-    for address in sorted(client.nthreads()):
-        hosts.setdefault(get_address_host(address), []).append(address)
-    return hosts
+    return list(dict.fromkeys(map(get_address_host, sorted(client.nthreads()))))
 
 
 def _sendable(workload: Workload | str) -> Parcel | str:

@@ -97,12 +97,10 @@ class WorkerProcess:
             return reply.open()  # type: ignore[no-any-return]
 
     def _obituary(self) -> str:
-        self.process.wait()
+        cause = ending(self.process.wait())
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 400))
         last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"The worker process {ending(self.process.wait())}" + (
-            f" Its last output: {last}" if last else ""
-        )
+        return f"The worker process {cause}" + (f" Its last output: {last}" if last else "")
 
     def stop(self) -> None:
         if not self.log.closed:

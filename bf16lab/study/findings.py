@@ -43,6 +43,11 @@ def contenders(study: "Study") -> pd.DataFrame:
     return rows
 
 
+def fastest(study: "Study") -> str:
+    """The label of the best contender, or else the baseline's."""
+    return str(next(iter(contenders(study).index), study.labels[0]))
+
+
 def _verdict(study: "Study") -> Iterator[str]:
     rows = contenders(study)
     if rows.empty:

@@ -15,7 +15,7 @@ from bf16lab.hardware import Machine
 from bf16lab.messages import unknown
 from bf16lab.recipe import Recipe
 from bf16lab.study import display, files, ladder, tables
-from bf16lab.study.findings import contenders, findings
+from bf16lab.study.findings import fastest, findings
 from bf16lab.study.records import Subject, Trial
 
 
@@ -112,7 +112,7 @@ class Study:
         """
         from bf16lab.plots.report import page  # Here, so that a study does not load plotly.
 
-        label = self._label(recipe or next(iter(contenders(self).index), self.labels[0]))
+        label = self._label(recipe or fastest(self))
         if self._trials[label].status == "failed":
             raise ValueError(f"{label} failed, so there is no verdict on it. Choose another recipe.")
         return files.write_atomically(path or files.unused_name("bf16lab-report", ".html"), page(self, label))

@@ -110,7 +110,7 @@ def compare_hosts(
     """The same comparison on every host of a Dask cluster. `options` are those of `sweep`."""
     if not executors.is_dask_client(client):
         raise TypeError(f"Expected a Dask Client, not {type(client).__name__}.")
-    if not (hosts := list(executors.hosts_of(client))):
+    if not (hosts := executors.hosts_of(client)):
         raise ValueError("The cluster has no workers.")
     return sweep(workload, recipes, hosts=hosts, executor=client, **options)
 

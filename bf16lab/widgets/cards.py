@@ -82,7 +82,7 @@ def history(lab: Lab, against: Choice | None) -> str:
         trial, cells, actions = run.trial, ["failed", "", ""], ""
         if trial.status == "ok":
             mark = "*" * bool(run.study.workload.caveat)
-            speed = run.study.summary["speedup"].iloc[run.study.labels.index(run.label)]
+            speed = run.row["speedup"]
             cells = [f"{speed:.2f}x", percent(trial.error) + mark, figure(trial.peak_mb)]
         if choice != lab.choice:
             actions = button("Show", "show", index)

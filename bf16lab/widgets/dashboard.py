@@ -11,7 +11,7 @@ from bf16lab.plots.views import VIEWS
 from bf16lab.recipe import BEST_BF16, Recipe, as_recipes
 from bf16lab.runner import Settings
 from bf16lab.study import Study
-from bf16lab.study.findings import contenders
+from bf16lab.study.findings import fastest
 from bf16lab.study.run import Run
 from bf16lab.widgets import cards, parts
 from bf16lab.widgets.choices import Choice, Setup
@@ -99,7 +99,7 @@ class Dashboard(widgets.VBox):
             super().close()
 
     def _open(self, title: str, study: Study) -> None:
-        label = next(iter(contenders(study).index), study.labels[0])
+        label = fastest(study)
         self._lab.choose(Choice(self._lab.add_saved(title, study), study.recipes[label]))
 
     def _complain(self, problem: str) -> None:

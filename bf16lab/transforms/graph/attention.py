@@ -119,10 +119,8 @@ def lower_attention(emit: Emitter, node: Node, args: Any, kwargs: Any) -> Value 
         return None
     fired(node, "attention_matmuls")
     # A given mask is prepared once. A causal one depends on this layer's own sizes.
-    shared = given["attn_mask"] and emit.resolve(given["attn_mask"])
-    if shared is None or given["is_causal"] is not False or shared not in emit.masks:
-        prepared = emit.call(prepared_mask, shared, given["is_causal"], *operands[:2])
-        if shared is None or given["is_causal"] is not False:
-            return emit.call(by_matmuls, *operands, prepared, scale)
-        emit.masks[shared] = prepared
-    return emit.call(by_matmuls, *operands, emit.masks[shared], scale)
+    source = given["attn_mask"] and emit.resolve(given["attn_mask"])
+    masks = emit.masks if source is not None and given["is_causal"] is False else {}
+    if source not in masks:
+        masks[source] = emit.call(prepared_mask, source, given["is_causal"], *operands[:2])
+    return emit.call(by_matmuls, *operands, masks[source], scale)
