@@ -110,6 +110,8 @@ def race(case, task, peers, options, peak_gflops):
         path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "case.pt")
         flops = write_case(case, task, path)
         ours = [Contender(stack, sys.executable, path, task, label) for label in options.recipe or OURS[task]]
+        turns = zip(*([one.microseconds() for one in ours] for _ in range(3 if ours[1:] else 1)), strict=True)
+        paces = dict(zip(ours, map(min, turns), strict=True))
         for way, python in peers.items():
             with ExitStack() as own:
                 try:
@@ -121,7 +123,8 @@ def race(case, task, peers, options, peak_gflops):
                     print(f"| {case} | {way} | wrong result: its error is {peer.error:.2g} |", flush=True)
                     continue
                 # A recipe that errs more may run only against a peer that errs about as much.
-                entry = next((one for one in reversed(ours) if one.error <= 1.25 * peer.error), ours[0])
+                allowed = [one for one in ours if one.error <= 1.25 * peer.error] or ours[:1]
+                entry = min(allowed, key=paces.get)
                 samples = time_pair(peer.microseconds, entry.microseconds, options.time_limit)
             lead, (theirs, mine) = speedup(*samples), (statistics.median(side) / 1e3 for side in samples)
             leads.append(lead.median)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -97,9 +96,3 @@ def exact(device: torch.device, seed: int = 0) -> Iterator[None]:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-
-
-@cache
-def keep_freed_memory() -> None:
-    """glibc maps each large tensor anew, page by page, until it has seen one of that size freed. Show it one."""
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")

@@ -31,8 +31,12 @@ PASS_NAMES = (
     "merge_linears",
     "merge_embeddings",
     "dot_interaction",
+    "rotary",
+    "share_heads",
+    "share_repeats",
     "channels_last",
     "prepack_weights",
+    "pair_groups",
     "attention_matmuls",
     "cuda_graph",
 )

@@ -9,7 +9,7 @@ from helpers import BF16_GRAPH, Net, assert_agrees, distance
 from torch import nn
 
 from bf16lab import optimize
-from bf16lab.transforms.graph import attention
+from bf16lab.transforms.graph import attention, contest
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -37,14 +37,6 @@ def test_the_matmuls_give_what_the_definition_does(seed, monkeypatch):
     torch.testing.assert_close(actual.double(), expected, atol=1e-5, rtol=1e-5)
 
 
-class Always(dict):
-    def __contains__(self, _):
-        return True
-
-    def __missing__(self, _):
-        return True
-
-
 def attending(gain):
     def forward(m, x, mask):
         for _ in range(2):
@@ -57,7 +49,7 @@ def attending(gain):
 
 
 def test_the_pass_serves_other_masks_and_sizes(bf16_kernels, monkeypatch):
-    monkeypatch.setattr(attention, "_QUICKER", Always())
+    monkeypatch.setattr(contest, "clearly_quicker", lambda *_: True)
     model, x = attending(1), torch.randn(2, 64, 64)
     fast = optimize(model, (x, torch.ones(2, 64, dtype=torch.bool)), BF16_GRAPH)
     assert fast.optimization.counts["attention_matmuls"] == 2
@@ -69,7 +61,7 @@ def test_the_pass_serves_other_masks_and_sizes(bf16_kernels, monkeypatch):
 
 
 def test_large_scores_stay_on_the_fused_kernel(bf16_kernels, monkeypatch):
-    monkeypatch.setattr(attention, "_QUICKER", Always())
+    monkeypatch.setattr(contest, "clearly_quicker", lambda *_: True)
     model, inputs = attending(100), (torch.randn(2, 64, 64), torch.ones(2, 64, dtype=torch.bool))
     fast = optimize(model, inputs, BF16_GRAPH)
     assert "attention_matmuls" not in fast.optimization.counts

@@ -15,6 +15,7 @@ from helpers import BF16, BF16_GRAPH, GRAPH, Net, assert_agrees, cnn, dispatched
 from torch import nn
 
 from bf16lab import Recipe, optimize
+from bf16lab.allocation import converted
 from bf16lab.transforms.build import regions_of
 from bf16lab.transforms.graph.region import MAX_EXPORTS
 
@@ -306,3 +307,11 @@ def test_compile_gives_each_variant_its_own_graph():
         fast = optimize(model, (x,), replace(BF16, fusion="compile", backend="eager", keep_fp32="2"))
         assert fast.optimization.graphs == 1
     assert_agrees(model, fast, torch.randn(5, 16))
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (3, 700_001), (4, 1 << 19)])
+def test_a_large_output_is_converted_like_a_small_one(shape):
+    low = torch.randn(shape).bfloat16().t()
+    wide = converted(low, torch.float32)
+    assert torch.equal(wide, low.float())
+    assert wide.stride() == low.stride()

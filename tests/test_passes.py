@@ -21,6 +21,7 @@ from helpers import (
 from torch import nn
 
 from bf16lab import Recipe, _onednn, optimize
+from bf16lab.transforms.graph import contest
 from bf16lab.transforms.graph.passes import PASSES
 from bf16lab.workloads.dlrm import DLRM
 
@@ -151,6 +152,31 @@ def test_no_fusion_overwrites_a_live_tensor(fused, forward):
     before = x.clone()
     fused(Net(forward, **{name: nn.Conv2d(3, 3, 1) for name in "abc"}), x)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_one_dimensional_convs_are_fused(fused, length):
+    def forward(m, x):
+        y = F.gelu(m.wide(x))
+        return m.last(torch.relu(m.b(m.a(y).relu()) + y)).view(len(x), -1)
+
+    convs = {name: nn.Conv1d(4, 4, 3, padding=2, dilation=2) for name in "ab"}
+    model = Net(forward, wide=nn.Conv1d(2, 4, 3, 2, 1), last=nn.Conv1d(4, 4, 1, groups=2), **convs)
+    counts = fused(model, torch.randn(2, 2, length)).counts
+    assert (counts["prepack_weights"], counts["conv_activation"], counts["conv_add"]) == (4, 3, 1)
+
+
+@pytest.mark.parametrize("quicker", [True, False])
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(16, 16, 4), (24, 10, 2), (24, 48, 6)])
+def test_narrow_groups_are_paired_where_that_is_quicker(fused, monkeypatch, quicker, inputs, outputs, groups):
+    def measured(_, usual, rival):
+        torch.testing.assert_close(rival(), usual(), atol=0.02, rtol=0.02)
+        return quicker
+
+    monkeypatch.setattr(contest, "clearly_quicker", measured)
+    model = nn.Sequential(nn.Conv2d(inputs, outputs, 3, 2, 1, groups=groups), nn.ReLU())
+    paired = "pair_groups" in fused(model, torch.randn(2, inputs, 5, 6)).counts
+    assert paired == (quicker and fused.recipe.precision == "bf16")
 
 
 def test_a_broadcast_add_is_not_fused(fused):
@@ -309,7 +335,10 @@ def test_nan_is_never_hidden(activation):
 @pytest.mark.parametrize("name", PASSES)
 def test_each_pass_can_be_skipped(name):
     def forward(m, x, dense, ids):
-        return m.cnn(x), m.dlrm(dense, ids), m.a(dense) * m.b(dense), m.c(dense) + dense
+        q = x * x.cos() + torch.cat([-x[..., 4:], x[..., :4]], -1) * x.cos()
+        k, v = (part[:, :, None].expand(2, 1, 3, 8, 8).reshape(q.shape) for part in (x[:, :1], x[:, 2:]))
+        mixed = F.scaled_dot_product_attention(q, k, v)
+        return m.cnn(x), m.dlrm(dense, ids), m.a(dense) * m.b(dense), m.c(dense) + dense, mixed
 
     model = Net(forward, cnn=cnn(), dlrm=DLRM(9), **{key: nn.Linear(13, 13) for key in "abc"})
     inputs = images(), torch.rand(2, 13), torch.randint(9, (2, 26))
@@ -317,7 +346,7 @@ def test_each_pass_can_be_skipped(name):
     assert_agrees(model, fast, *inputs)
     missing = set(PASSES) - set(fast.optimization.counts)
     dependent = {"fold_constants": ["dot_interaction"], "fold_batch_norm": ["conv_add", "conv_activation"]}
-    assert missing == {name, *dependent.get(name, [])}
+    assert missing == {name, "pair_groups", *dependent.get(name, [])}  # That one is for BF16.
 
 
 def test_a_kept_module_costs_only_its_own_fusion(bf16_kernels):

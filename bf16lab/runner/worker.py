@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from bf16lab.allocation import keep_freed_memory
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.events import SCRATCH
 from bf16lab.messages import brief
-from bf16lab.modes import keep_freed_memory
 from bf16lab.runner import transport
 from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab import trees
+from bf16lab.allocation import converted
 from bf16lab.modes import Autocast, Float32Math
 from bf16lab.transforms.casting import Forward, with_cast_inputs
 from bf16lab.transforms.eager import Plan, with_full_inputs
@@ -91,7 +92,7 @@ class Boundary:
             form = forms.get(name)
             if tensor.dtype in (self.plan.low, torch.float32):
                 dtype = form.dtype if form and form.dtype.is_floating_point else self.native
-                tensor = tensor if tensor.dtype == dtype else tensor.to(dtype)
+                tensor = tensor if tensor.dtype == dtype else converted(tensor, dtype)
             if form.contiguous if form else self.plan.channels_last and tensor.layout == torch.strided:
                 tensor = tensor.contiguous()
             return tensor

@@ -157,8 +157,9 @@ def with_full_inputs(forward: Forward, plan: Plan) -> Forward:
         return forward
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
-        tensors = trees.named_tensors((args, kwargs)).values()
-        mixed = plan.captured or any(tensor.dtype == torch.float32 for tensor in tensors)
+        mixed = plan.captured or any(
+            tensor.dtype == torch.float32 for tensor in trees.named_tensors((args, kwargs)).values()
+        )
         with Autocast(plan.device.type, plan.low if mixed else None):
             return forward(*args, **kwargs)
 

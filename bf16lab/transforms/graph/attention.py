@@ -1,9 +1,8 @@
 """Attention as two matmuls and a softmax. On many CPUs that is twice as fast as PyTorch's fused BF16 kernel."""
 
 import math
-import time
-from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from bf16lab import _onednn, _torch, metrics
+from bf16lab.transforms.graph import contest
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Value
 from bf16lab.transforms.graph.nodes import fired, leave
 
@@ -21,8 +21,6 @@ _FEWEST, _MOST = 1 << 14, 1 << 23
 _PIECE = 1 << 19
 #: The matmuls round their scores to BF16, and the fused kernel does not. The results may differ by this much.
 _TOLERANCE = 0.008
-#: For each shape and number of threads, whether the matmuls were clearly quicker.
-_QUICKER: dict[Hashable, bool] = {}
 
 
 class Mask(NamedTuple):
@@ -52,40 +50,40 @@ def fused(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None) -> T
 
 def by_matmuls(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float | None) -> Tensor:
     """`fused`, for (batch, heads, length, width). The result is laid out as that kernel's is."""
-    batch, heads, rows, width = q.shape
-    each = rows * k.shape[2]
-    if mask.blind or each > _MOST or batch * heads * each < _FEWEST or not len(q) == len(k) == len(v):
+    (batch, heads, rows, width), (_, groups, columns, _) = q.shape, k.shape
+    share = heads // groups  # The heads that share their keys are multiplied as one tall matrix.
+    each = share * rows * columns
+    if mask.blind or each > _MOST or batch * groups * each < _FEWEST or not batch == k.shape[0] == v.shape[0]:
         return fused(q, k, v, mask, scale)
-    if heads != k.shape[1]:
-        k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
     alpha = width**-0.5 if scale is None else scale
     result = q.new_empty((batch, rows, heads, v.shape[3])).transpose(1, 2)
-    whole = [
-        q,
-        k,
-        v,
-        result,
-        *([] if mask.bias is None else [mask.bias.expand(batch, heads, rows, k.shape[2])]),
-    ]
     count = max(_PIECE // each, torch.get_num_threads())
-    samples = max(1, count // heads)
-    for first in range(0, batch, samples):
-        for head in range(0, heads, count):
-            piece = (slice(first, first + samples), slice(head, head + count))
-            *inputs, target = (whole if count >= batch * heads else [tensor[piece] for tensor in whole])[:4]
-            queries, keys, values = (tensor.contiguous().flatten(0, 1) for tensor in inputs)
-            scores = q.new_empty((len(queries), rows, k.shape[2]))
-            if mask.bias is not None:
-                scores.view(*target.shape[:3], -1).copy_(whole[4][piece])
-            scores.baddbmm_(queries, keys.mT, beta=int(mask.bias is not None), alpha=alpha)
-            target.copy_(torch.bmm(scores.softmax(-1), values).view(target.shape))
+    if count >= batch * groups:
+        _attend(q, k, v, mask.bias, result, alpha)
+        return result
+    bias = None if mask.bias is None else mask.bias.expand(batch, heads, rows, columns)
+    samples = max(1, count // groups)
+    for first, group in product(range(0, batch, samples), range(0, groups, count)):
+        some = slice(first, first + samples)
+        own, shared = (
+            (some, slice(group * share, (group + count) * share)),
+            (some, slice(group, group + count)),
+        )
+        _attend(q[own], k[shared], v[shared], None if bias is None else bias[own], result[own], alpha)
     return result
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, result: Tensor, alpha: float) -> None:
+    batch, groups, columns, width = k.shape
+    count = batch * groups
+    scores = q.new_empty((*q.shape[:3], columns))
+    if bias is not None:
+        scores.copy_(bias)
+    queries, keys = q.contiguous().view(count, -1, width), k.contiguous().view(count, columns, width)
+    scores = scores.view(count, -1, columns).baddbmm_(
+        queries, keys.mT, beta=int(bias is not None), alpha=alpha
+    )
+    result.copy_(scores.softmax(-1).bmm(v.contiguous().view(count, columns, -1)).view(result.shape))
 
 
 def lower_attention(emit: Emitter, node: Node, args: Any, kwargs: Any) -> Value | None:
@@ -108,11 +106,7 @@ def lower_attention(emit: Emitter, node: Node, args: Any, kwargs: Any) -> Value 
     if q.shape[:3].numel() * k.shape[2] < _FEWEST:
         return None
     ways = [partial(way, q, k, v, mask, scale) for way in (fused, by_matmuls)]
-    key = q.shape, k.shape, mask.bias is None, causal, mask.blind, torch.get_num_threads()
-    if key not in _QUICKER:
-        before, after = map(min, zip(*([_seconds(way) for way in ways] for _ in range(3)), strict=True))
-        _QUICKER[key] = after < 0.85 * before
-    if not _QUICKER[key]:
+    if not contest.clearly_quicker((q.shape, k.shape, mask.bias is None, causal, mask.blind), *ways):
         return None
     if not metrics.relative_l2(*(way() for way in ways)) <= _TOLERANCE:
         leave(node, "its attention scores are too large to round to BF16")

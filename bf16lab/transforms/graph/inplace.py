@@ -6,26 +6,17 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
 from bf16lab import _torch
-from bf16lab.transforms.graph.nodes import aten, calls, operands, traced
-
-_DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
-# These may return their argument, although their schemas do not say so.
-_UNDECLARED_ALIASES = (
-    *(aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid),
-    *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, *_DROPOUTS),
-)
+from bf16lab.transforms.graph.nodes import DROPOUTS, aten, calls, may_be_view, operands, traced
 
 
 def _makes_new_memory(node: Node) -> bool:
     if node.target is operator.getitem:
         return _makes_new_memory(operands(node)[0])
-    if not _torch.is_operator(node.target) or calls(node, *_UNDECLARED_ALIASES):
-        return False
-    return not _torch.returns_alias(node.target)
+    return _torch.is_operator(node.target) and not may_be_view(node)
 
 
 def _is_idle(node: Node) -> bool:
-    return calls(node, aten.detach_) or (calls(node, *_DROPOUTS, aten.dropout_) and not node.args[2])
+    return calls(node, aten.detach_) or (calls(node, *DROPOUTS, aten.dropout_) and not node.args[2])
 
 
 def functionalized(program: ExportedProgram) -> ExportedProgram:

@@ -1,7 +1,9 @@
 """Choose the kernel for each conv and linear: fused and prepacked on oneDNN where it can be, else stock."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,9 +11,9 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from bf16lab import _onednn
-from bf16lab.transforms.graph import ops
+from bf16lab.transforms.graph import contest, ops
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value
-from bf16lab.transforms.graph.nodes import calls, leave
+from bf16lab.transforms.graph.nodes import calls, leave, traced
 from bf16lab.transforms.layout import channels_last_format
 
 #: Activations whose fused form can turn NaN into a number.
@@ -38,10 +40,13 @@ class Layer:
     def has(self, name: str) -> bool:
         return name in self.node.meta.get("fired", [])
 
+    def drop(self, *names: str) -> None:
+        self.node.meta["fired"] = [name for name in self.node.meta.get("fired", []) if name not in names]
+
     def withdraw(self, reason: str, *names: str) -> None:
         """Take back what the passes promised and the kernel will not do."""
         if any(map(self.has, names)):
-            self.node.meta["fired"] = [name for name in self.node.meta["fired"] if name not in names]
+            self.drop(*names)
             leave(self.node, reason)
 
 
@@ -49,7 +54,12 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
     x = layer.x.result
     reason = _onednn.why_unavailable(x.device, x.dtype)
     if layer.is_conv and x.ndim == 3:
-        reason = reason or "1-D convs use the stock kernel"
+        if not reason and layer.has("channels_last") and _packs(layer):
+            return _viewed(emit, "squeeze", lower_layer(emit, _with_height(emit, layer)))
+        layer.drop("channels_last")
+        reason = reason or "a 1-D conv is fused only with channels_last and a prepacked weight"
+    if reason or x.dtype != torch.bfloat16 or not (layer.has("channels_last") and _packs(layer)):
+        layer.drop("pair_groups")
     if layer.has("channels_last") and isinstance(layer.weight, Constant):
         layout = channels_last_format(x)
         if reason or not layer.has("prepack_weights"):
@@ -86,6 +96,30 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
     layer.residual = None if residual is not None else layer.residual
     layer.activation = None if activation else layer.activation
     return _unfused(emit, result, layer)
+
+
+def _viewed(emit: Emitter, method: str, value: Value) -> Value:
+    view = emit.call(method, value, 2)
+    view.finite = value.finite
+    return view
+
+
+def _with_height(emit: Emitter, layer: Layer) -> Layer:
+    """A 1-D conv as a 2-D one of height 1, for which oneDNN has fused kernels."""
+
+    def lifted(operand: Any) -> Any:
+        if isinstance(operand, Constant):
+            return operand.then("height", lambda tensor: tensor.unsqueeze(2))
+        return _viewed(emit, "unsqueeze", operand)
+
+    stride, padding, dilation, groups = layer.geometry
+    return replace(
+        layer,
+        x=lifted(layer.x),
+        weight=lifted(layer.weight),
+        residual=layer.residual and lifted(layer.residual),
+        geometry=([1, *stride], [0, *padding], [1, *dilation], groups),
+    )
 
 
 def _packs(layer: Layer) -> bool:
@@ -126,6 +160,8 @@ def _linear(emit: Emitter, layer: Layer, residual: Operand | None, activation: o
 
 
 def _conv(emit: Emitter, layer: Layer, residual: Operand | None, activation: ops.Activation) -> Value:
+    if layer.has("pair_groups"):
+        _try_pairs(layer)
     stride, padding, dilation, groups = layer.geometry
     geometry = padding, stride, dilation, groups
     weight, bias = layer.weight, _dense(layer.bias)
@@ -141,6 +177,31 @@ def _conv(emit: Emitter, layer: Layer, residual: Operand | None, activation: ops
     if layer.has("channels_last") and _may_overwrite_residual(layer.node):
         return emit.call(_onednn.operator("conv_add_"), residual, layer.x, *rest)
     return emit.call(_onednn.operator("conv_add"), layer.x, residual, *rest)
+
+
+def _paired(weight: torch.Tensor, groups: int) -> torch.Tensor:
+    """The weight of the same conv with half the groups: each pair of them, on a diagonal."""
+    first, second = weight.unflatten(0, (groups // 2, 2, -1)).unbind(1)
+    zeros = torch.zeros_like(first)
+    return torch.cat([torch.cat([first, zeros], 2), torch.cat([zeros, second], 2)], 1).flatten(0, 1)
+
+
+def _try_pairs(layer: Layer) -> None:
+    """oneDNN's BF16 kernels for groups of 4 or 12 channels take up to seven times as long as for twice that."""
+    assert isinstance(layer.weight, Constant)
+    x, (stride, padding, dilation, groups) = layer.x.result, layer.geometry
+    rival = layer.weight.then(("paired", groups), lambda weight: _paired(weight, groups))
+
+    def kernel(weight: Constant, count: int) -> Callable[[], object]:
+        geometry = padding, stride, dilation, count
+        packed = cache(lambda: _onednn.operator("pack_conv")(weight.compute(), *geometry, list(x.shape)))
+        return lambda: _onednn.operator("conv")(x, packed(), None, *geometry, "none", [], "")
+
+    key = x.shape, traced(layer.node.args[1]).shape, repr(layer.geometry)
+    if contest.clearly_quicker(key, kernel(layer.weight, groups), kernel(rival, groups // 2)):
+        layer.weight, layer.geometry = rival, (stride, padding, dilation, groups // 2)
+    else:
+        layer.drop("pair_groups")
 
 
 def _may_overwrite_residual(node: Node) -> bool:

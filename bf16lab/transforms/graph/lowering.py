@@ -23,6 +23,7 @@ from bf16lab.transforms.graph.nodes import (
     is_constant,
     last_uses,
     leave,
+    may_be_view,
     operands,
     substituted,
     traced,
@@ -42,6 +43,26 @@ _MOVES = (
     *(aten.unsqueeze, aten.squeeze, aten.contiguous, aten.embedding, lookup_across, pick_pairs),
 )
 _KEEP_FINITE = (*_MOVES, aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d, aten.add, aten.relu)
+# Python reaches these a microsecond or two sooner than their operators, and they take the same arguments.
+_DIRECT: dict[Any, Any] = {
+    **{
+        operator.attrgetter(name)(aten): name.partition(".")[0]
+        for name in (
+            *("reshape.default", "transpose.int", "permute.default", "unsqueeze.default", "squeeze.dim"),
+            *(
+                "select.int",
+                "split_with_sizes.default",
+                "add.Tensor",
+                "sub.Tensor",
+                "mul.Tensor",
+                "div.Tensor",
+            ),
+            *("pow.Tensor_Scalar", "mean.dim", "rsqrt.default", "neg.default", "bmm.default"),
+        )
+    },
+    aten.cat.default: torch.cat,
+    aten.layer_norm.default: torch.layer_norm,
+}
 
 
 def lower(
@@ -81,8 +102,8 @@ class _Lowering:
         raise AssertionError("The graph has no output.")
 
     def _unshared(self, source: Any, result: Any) -> Any:
-        while isinstance(source, Node) and not is_constant(source) and _may_be_view(source):
-            source = source.args[0]
+        while isinstance(source, Node) and not is_constant(source) and may_be_view(source):
+            source = source.all_input_nodes[0]
         shared = isinstance(source, Node) and is_constant(source) and result.dtype is not None
         return self.emit.call("clone", result) if shared else result
 
@@ -149,7 +170,8 @@ class _Lowering:
         return arguments
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Operand:
-        result = self.emit.call(node.target, *args, **kwargs)
+        direct = _DIRECT.get(node.target) if args and isinstance(args[0], (Value, list)) else None
+        result = self.emit.call(direct or node.target, *args, **kwargs)
         sources = [self.emit.resolve(operand) for operand in operands_in((args, kwargs))]
         floats = [source for source in sources if source.dtype is not None and source.dtype.is_floating_point]
         result.finite = calls(node, *_KEEP_FINITE) and all(source.finite for source in floats)
@@ -177,12 +199,6 @@ def _is_upcast(node: Node) -> bool:
     before, after = traced(node.args[0]), traced(node)
     return (
         before is not None and before.dtype == after.dtype == torch.float32 and before.device == after.device
-    )
-
-
-def _may_be_view(node: Node) -> bool:
-    return node.target is operator.getitem or (
-        _torch.is_operator(node.target) and _torch.returns_alias(node.target)
     )
 
 

@@ -5,6 +5,7 @@ A node's `meta` holds: `module`, the path of the module that ran it; `kept`, whe
 `left` and `covers` (the modules whose work it absorbed).
 """
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
@@ -15,6 +16,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from bf16lab import _torch
 
 aten = torch.ops.aten
+DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
+# These may return their argument, although their schemas do not say so.
+_UNDECLARED_ALIASES = (
+    *(aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid),
+    *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, *DROPOUTS),
+)
 
 
 def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
@@ -47,6 +54,21 @@ def substituted(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, Any]:
 
 def is_constant(value: Any) -> bool:
     return not isinstance(value, Node) or bool(value.meta.get("constant"))
+
+
+def is_pure(node: Node) -> bool:
+    """Whether a node that is read gives the same result for the same arguments."""
+    target = node.target
+    if not _torch.is_operator(target):
+        return target is operator.getitem
+    random = torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
+    return target.namespace == "aten" and not random and bool(node.users)  # type: ignore[union-attr]
+
+
+def may_be_view(node: Node) -> bool:
+    if node.target is operator.getitem or calls(node, *_UNDECLARED_ALIASES):
+        return True
+    return _torch.is_operator(node.target) and _torch.returns_alias(node.target)
 
 
 def traced(node: Any) -> Any:

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from bf16lab import metrics, trees
+from bf16lab.allocation import keep_freed_memory
 from bf16lab.messages import brief
-from bf16lab.modes import Float32Math, exact, keep_freed_memory
+from bf16lab.modes import Float32Math, exact
 from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.capture import CaptureError, capture

@@ -137,7 +137,7 @@ class Region:
         except trees.OpaqueValueError as error:
             return self._refuse(f"one of its inputs is {error}")
         key = kind, *[tensor.shape for tensor in inputs]
-        with self.lock, torch.inference_mode(False):
+        with self.lock:
             if self.watch is None or self.watch.changed():
                 self.watch, self.store, self.exports = Watch(self.module), {}, 0
                 self.families = {}
@@ -149,7 +149,8 @@ class Region:
                 return "it keeps being changed"
             if (answer := self.answers.get(key)) is not None:
                 return answer
-            found = self._search(kind, call, inputs)
+            with torch.inference_mode(False):
+                found = self._search(kind, call, inputs)
             if isinstance(found, Program) and len(self.answers) < 4096:
                 self.answers[key] = found
             return found

@@ -10,8 +10,10 @@ from torch.fx import Graph
 from bf16lab.transforms.graph.passes.embeddings import dot_interaction, merge_embeddings
 from bf16lab.transforms.graph.passes.epilogues import conv_activation, conv_add, linear_activation, linear_add
 from bf16lab.transforms.graph.passes.folding import fold_batch_norm, fold_constants
-from bf16lab.transforms.graph.passes.kernel_choices import channels_last, prepack_weights
+from bf16lab.transforms.graph.passes.heads import rotary, share_heads
+from bf16lab.transforms.graph.passes.kernel_choices import channels_last, pair_groups, prepack_weights
 from bf16lab.transforms.graph.passes.linears import merge_linears
+from bf16lab.transforms.graph.passes.repeats import share_repeats
 
 PASSES: dict[str, Callable[[Graph], None]] = {
     rewrite.__name__: rewrite
@@ -25,7 +27,11 @@ PASSES: dict[str, Callable[[Graph], None]] = {
         merge_linears,
         merge_embeddings,
         dot_interaction,
+        rotary,
+        share_heads,
+        share_repeats,
         channels_last,
         prepack_weights,
+        pair_groups,
     )
 }

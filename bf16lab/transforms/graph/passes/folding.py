@@ -1,8 +1,5 @@
 """Move work that does not depend on the inputs out of the forward."""
 
-import operator
-
-import torch
 from torch.fx import Graph, Node
 
 from bf16lab import _torch
@@ -15,6 +12,7 @@ from bf16lab.transforms.graph.nodes import (
     fired,
     insert,
     is_constant,
+    is_pure,
     leave,
     only_user,
     operands,
@@ -27,7 +25,7 @@ _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose
 def fold_constants(graph: Graph) -> None:
     """Compute once whatever follows from the weights and the sizes alone: masks, positions, weight norms."""
     for node in graph.nodes:
-        if _is_pure(node) and all(map(is_constant, node.all_input_nodes)):
+        if is_pure(node) and all(map(is_constant, node.all_input_nodes)):
             node.meta["constant"] = True
     for node in graph.nodes:
         if node.op == "call_function" and is_constant(node) and not all(map(is_constant, node.users)):
@@ -37,19 +35,11 @@ def fold_constants(graph: Graph) -> None:
     for node in graph.nodes:
         reads_values = "input" in node.meta or any(source in from_values for source in node.all_input_nodes)
         if (reads_values and not calls(node, aten.sym_size)) or (
-            _torch.is_operator(node.target) and not _is_pure(node)
+            _torch.is_operator(node.target) and not is_pure(node)
         ):
             from_values.add(node)
         elif not is_constant(node):
             node.meta["kept"] = True
-
-
-def _is_pure(node: Node) -> bool:
-    target = node.target
-    if not _torch.is_operator(target):
-        return target is operator.getitem
-    random = torch.Tag.nondeterministic_seeded in target.tags  # type: ignore[union-attr]
-    return target.namespace == "aten" and not random and bool(node.users)  # type: ignore[union-attr]
 
 
 def fold_batch_norm(graph: Graph) -> None:
