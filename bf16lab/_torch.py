@@ -56,6 +56,16 @@ def address(tensor: Tensor) -> int | None:
         )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor has dense memory of its own, unlike a sparse one or one under `vmap` or a tracer."""
+    dense = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return (
+        dense
+        and torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
 def is_aliased(tensor: Tensor) -> bool:
     """Whether another tensor shares this one's memory. The count also includes the storage's Python object."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

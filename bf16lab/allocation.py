@@ -7,9 +7,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from bf16lab import _torch
+
 #: glibc maps a block of this size anew each time, however many were freed.
 _MAPPED_BYTES = 32 << 20
-_HUGE_PAGE = 2 << 20
+_HUGE_BYTES = 4 << 20
 
 
 @cache
@@ -18,14 +20,16 @@ def keep_freed_memory() -> None:
     torch.empty(_MAPPED_BYTES - (1 << 20), dtype=torch.uint8, device="cpu")
 
 
-def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor.to(dtype)`. A large result, such as logits, asks Linux for huge pages, as NumPy's arrays do."""
-    large = tensor.numel() * dtype.itemsize >= 4 * _HUGE_PAGE
-    if not (large and tensor.is_cpu and tensor.layout == torch.strided and hasattr(mmap, "MADV_HUGEPAGE")):
-        return tensor.to(dtype)
-    result = torch.empty_like(tensor, dtype=dtype)
-    skipped = -result.data_ptr() % _HUGE_PAGE
-    start, length = ctypes.c_void_p(result.data_ptr() + skipped), ctypes.c_size_t(result.nbytes - skipped)
+def converted(
+    tensor: Tensor, dtype: torch.dtype, layout: torch.memory_format = torch.preserve_format
+) -> Tensor:
+    """A copy in another dtype. A large one asks Linux for huge pages, as NumPy's arrays do."""
+    large = tensor.numel() * dtype.itemsize >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+    if not (large and tensor.is_cpu and _torch.is_plain(tensor)):
+        return tensor.to(dtype, memory_format=layout)
+    result = torch.empty_like(tensor, dtype=dtype, memory_format=layout)
+    before = result.data_ptr() % mmap.PAGESIZE
+    start, length = ctypes.c_void_p(result.data_ptr() - before), ctypes.c_size_t(result.nbytes + before)
     _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
     return result.copy_(tensor)
 

@@ -141,3 +141,14 @@ def test_no_writes():
         with pytest.raises(_torch.ForbiddenWrite):
             torch._foreach_add_([other, kept], 1)
     assert (kept.tolist(), other.tolist()) == ([1, 1], [2, 2])
+
+
+def test_storage_internals():
+    weight, value = nn.Parameter(torch.zeros(3)), torch.ones(3)
+    _torch.become(weight, value.to("meta"))
+    assert (weight.is_meta, weight.requires_grad, _torch.address(weight)) == (True, True, None)
+    _torch.become(weight, value)
+    assert _torch.address(weight) == _torch.address(value[1:]) == value.data_ptr()
+    plain = [_torch.is_plain(value), _torch.is_plain(value.to_sparse())]
+    torch.vmap(lambda row: plain.append(_torch.is_plain(row)) or row)(value)
+    assert plain == [True, False, False]

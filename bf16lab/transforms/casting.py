@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab import _torch, trees
+from bf16lab import _torch, allocation, trees
 from bf16lab.transforms.layout import is_channels_last
 
 Forward = Callable[..., Any]
@@ -75,7 +75,7 @@ def widened_output(output: Any, call: trees.Call, low: torch.dtype | None, *, re
     known = set(map(id, given))
 
     def restore(tensor: Tensor) -> Tensor:
-        tensor = tensor.float() if tensor.dtype == low else tensor
+        tensor = allocation.converted(tensor, torch.float32) if tensor.dtype == low else tensor
         return tensor.contiguous() if relaid and is_channels_last(tensor) else tensor
 
     # An object that came in, such as a cache, goes out as the same object.

@@ -11,7 +11,7 @@ from bf16lab import _torch
 from bf16lab.modes import Autocast
 from bf16lab.transforms.graph.attention import prepared_mask
 from bf16lab.transforms.layout import ChannelsLast
-from bf16lab.transforms.training.interaction import gram
+from bf16lab.transforms.training.interaction import gram, pairs
 
 #: A smaller tensor gets PyTorch's own dropout.
 _LEAST_ELEMENTS = 1 << 15
@@ -65,6 +65,7 @@ def _attention(
 
 
 _SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
+    Tensor.__getitem__: pairs,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
     **dict.fromkeys((torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__), gram),

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab import _torch
+from bf16lab.allocation import converted
 from bf16lab.recipe import Update
 from bf16lab.transforms.operands import BLIND, READERS
 from bf16lab.transforms.training import halves
@@ -148,4 +149,4 @@ class _Lowered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         layout = torch.contiguous_format if gradient.ndim > 3 else torch.preserve_format
-        return gradient.to(torch.float32, memory_format=layout), None
+        return converted(gradient, torch.float32, layout), None
