@@ -59,12 +59,26 @@ def test_criteo_forms(tmp_path, name):
         (lines([HEADER, *ROWS]).replace("0000abcd", "1.23E+45"), "line 2, C1.*spreadsheet"),
         (lines([HEADER, *ROWS], ";").replace(";-1;", ";1.234;"), "line 2, I2.*ambiguous"),
         (lines([HEADER, *ROWS]).replace("I3", "X"), "I3"),
+        (lines([ROWS[0][:-3], ROWS[1]], "\t"), "line 1 has 37 columns"),
+        (lines([HEADER, *ROWS]).replace("label", "Clicked"), "no label, but has Clicked"),
     ],
 )
 def test_criteo_faults_name_the_cause(tmp_path, text, message):
     (tmp_path / "log").write_text(text)
     with pytest.raises(ValueError, match=message):
         read_criteo(tmp_path / "log", 10)
+
+
+def test_criteo_test_set_has_row_numbers_and_no_clicks(tmp_path):
+    (tmp_path / "log").write_text(lines([HEADER, *ROWS]).replace("label", "Id"))
+    counts, _, clicks = read_criteo(tmp_path / "log", 10)
+    assert (counts[1].tolist(), clicks) == (list(range(13)), None)
+
+
+def test_criteo_damaged_archive(tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(b"")[:10] + b"\xff" * 20)
+    with pytest.raises(ValueError, match=r"log\.gz: .*decompressing"):
+        read_criteo(tmp_path / "log.gz", 10)
 
 
 def test_dlrm_reads_only_the_rows_it_needs(tmp_path):
@@ -132,3 +146,53 @@ def test_labels_only_where_the_folders_determine_them(tmp_path):
     assert "No accuracy" in notes[0]
     (batch,), _ = image_batches(request(tmp_path, 3), brightness, 1000, {"N01": 7, "n02": 3})
     assert batch.target.tolist() == [7, 3, 7]
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "options", "shade"),
+    [
+        ("RGBA", (0, 0, 0, 0), {}, 255),
+        ("RGBA", (9, 9, 9, 255), {}, 9),
+        ("LA", (0, 51), {}, 204),
+        ("P", (0, 0, 0), {"transparency": 0}, 255),
+    ],
+)
+def test_transparency_becomes_white(tmp_path, mode, colour, options, shade):
+    Image.new(mode, (6, 4), colour).save(tmp_path / "a.png", **options)
+    (batch,), _ = image_batches(request(tmp_path), brightness, 2)
+    assert batch.args[0].tolist() == [[shade, 6, 4]]
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_pixels_of_unknown_range_are_refused(tmp_path, mode):
+    Image.new(mode, (6, 4), 1000).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match=r"a\.tif has signed or 32-bit pixels"):
+        image_batches(request(tmp_path), brightness, 2)
+
+
+@pytest.mark.parametrize(
+    ("inside", "stray"),
+    [
+        ("valid", "train/cat/a.png"),
+        ("val", "preview.png"),
+        ("train", "val/.hidden.png"),
+        ("pets/val", "pets/train/cat/a.png"),
+        ("pets", "__MACOSX/pets/a.png"),
+        (".", "cat/@eaDir/a.png/thumb.jpg"),
+    ],
+)
+def test_folder_layouts(tmp_path, inside, stray):
+    save(tmp_path / inside / "cat/a.png", 1)
+    save(tmp_path / inside / "Guinea_pig/a.png", 2)
+    save(tmp_path / stray, 99)
+    (batch,), notes = image_batches(request(tmp_path, 2), brightness, 2, {"cat": 0, "guinea pig": 1})
+    assert dict(zip(batch.args[0][:, 0].tolist(), batch.target.tolist(), strict=True)) == {1: 0, 2: 1}
+    assert not notes
+
+
+def test_an_image_beside_the_class_folders_is_noted(tmp_path):
+    for path in ("0/a.png", "1/a.png", "preview.png"):
+        save(tmp_path / path, 0)
+    (batch,), notes = image_batches(request(tmp_path, 3), brightness, 2)
+    assert batch.target is None
+    assert "images outside its subfolders" in notes[0]

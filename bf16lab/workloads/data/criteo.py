@@ -3,6 +3,7 @@
 import csv
 import gzip
 import re
+import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor
 COUNTS, TABLES = 13, 26
 _FEATURES = [*(f"I{n + 1}" for n in range(COUNTS)), *(f"C{n + 1}" for n in range(TABLES))]
 _MISSING = ("", "na", "n/a", "nan", "null")
+_ROW_NUMBER = re.compile(r"(id|index|unnamed: \d+)?", re.IGNORECASE)
 _TITLE_LINES = 20
 
 
@@ -32,7 +34,7 @@ def read_criteo(path: Path, rows: int) -> tuple[Tensor, Tensor, Tensor | None]:
         raise ValueError(
             f"{path} is not UTF-8 text. Save it as UTF-8 or, if it is gzipped, name it .gz."
         ) from None
-    except (ValueError, EOFError, csv.Error, gzip.BadGzipFile) as error:
+    except (ValueError, EOFError, csv.Error, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path}: {error}") from None
     if not records:
         raise ValueError(f"{path} has a header and no rows.")
@@ -44,10 +46,9 @@ def read_criteo(path: Path, rows: int) -> tuple[Tensor, Tensor, Tensor | None]:
 def _records(file: TextIO) -> Iterator[tuple[list[float], list[int], int | None]]:
     for skipped, line in enumerate(islice(file, _TITLE_LINES)):  # noqa: B007
         separator = max("\t,;|", key=line.count)
-        if (
-            sum(bool(cell.strip(' "\r\n')) for cell in line.split(separator)) > 3
-            and line.count(separator) >= 38
-        ):
+        filled = sum(bool(cell.strip(' "\r\n')) for cell in line.split(separator))
+        # Far fewer than 40 columns will do, so that a short first row is an error and not a title.
+        if filled > 3 and line.count(separator) >= COUNTS:
             break
     else:
         raise ValueError("no line near the top has the 40 columns of a Criteo log: label, I1-I13, C1-C26.")
@@ -59,7 +60,7 @@ def _records(file: TextIO) -> Iterator[tuple[list[float], list[int], int | None]
             continue
         number = skipped + reader.line_num
         if not columns:
-            columns, is_header = _columns(cells)
+            columns, is_header = _columns(cells, number)
             width, header = len(cells), cells if is_header else None
         if cells == header:
             continue
@@ -73,18 +74,24 @@ def _records(file: TextIO) -> Iterator[tuple[list[float], list[int], int | None]
         )
 
 
-def _columns(first: list[str]) -> tuple[dict[str, int], bool]:
+def _columns(first: list[str], line: int) -> tuple[dict[str, int], bool]:
     """Where each column is, and whether `first` is a header."""
     names = [cell.upper().replace("CLICK", "LABEL") for cell in first]
     wanted = ["LABEL", *_FEATURES]
     if any(name in names for name in _FEATURES[:COUNTS]):
         if faulty := [name for name in _FEATURES if names.count(name) != 1]:
             raise ValueError(f"the header must name each feature once; see {', '.join(faulty)}.")
+        others = [cell for cell, name in zip(first, names, strict=True) if name not in wanted]
+        if "LABEL" not in names and (unknown := [cell for cell in others if not _ROW_NUMBER.fullmatch(cell)]):
+            raise ValueError(
+                f"the header has no label, but has {', '.join(unknown)}. "
+                "Name the clicks label or, if there are none, remove the other columns."
+            )
         return {name: names.index(name) for name in wanted if name in names}, True
     if len(first) > 40 and not any(first[40:]):
         first = first[:40]
     if len(first) not in (39, 40):
-        raise ValueError(f"it has {len(first)} columns and no header, where a Criteo log has 40.")
+        raise ValueError(f"line {line} has {len(first)} columns and no header, where a Criteo log has 40.")
     is_header = all(cell[:1].isalpha() and cell.lower() not in _MISSING for cell in first[:COUNTS])
     return {name: index for index, name in enumerate(wanted[-len(first) :])}, is_header
 

@@ -14,6 +14,9 @@ from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.workload import Batch
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff")
+_SPLITS = ("val", "valid", "validation", "test", "train")
+_HIDDEN = (".", "__MACOSX", "@eaDir")  # The last holds a Synology drive's thumbnails.
+_LOOSE = -1  # In place of a class folder's index.
 
 
 def centre_crop(
@@ -49,9 +52,12 @@ def image_batches(
             raise ValueError(f"{request.data} has {len(files)} images, too few for batch={request.batch}.")
         pixels = [prepare(_open(path)) for _, path in files]
         notes = []
-        known = {name.casefold(): index for name, index in (names or {}).items()}
-        if folders and all(folder.name.casefold() in known for folder in folders):
-            labels = [known[folders[index].name.casefold()] for index, _ in files]
+        known = {_plain(name): index for name, index in (names or {}).items()}
+        if files[0][0] == _LOOSE:
+            if folders and classes:
+                notes = [f"No accuracy: {folders[0].parent.name} has images outside its subfolders."]
+        elif all(_plain(folder.name) in known for folder in folders):
+            labels = [known[_plain(folders[index].name)] for index, _ in files]
         elif len(folders) == classes and all(f.name[0] == "n" and f.name[1:].isdigit() for f in folders):
             labels = [index for index, _ in files]  # ImageNet numbers its classes by sorted WordNet id.
         elif folders and all(
@@ -71,13 +77,21 @@ def image_batches(
     return batches, notes
 
 
+def _plain(label: str) -> str:
+    return label.casefold().replace("_", " ")
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and path.is_file()
+
+
 def _visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(_HIDDEN))
 
 
 def _images_in(folder: Path) -> Iterator[Path]:
     for path in _visible(folder):
-        if path.suffix.lower() in SUFFIXES and path.is_file():
+        if _is_image(path):
             yield path
         elif path.is_dir():
             yield from _images_in(path)
@@ -88,14 +102,15 @@ def _choose(root: Path, wanted: int) -> tuple[list[Path], list[tuple[int, Path]]
     if not root.is_dir():
         raise ValueError(f"{root} is a file, and this model needs a folder of images.")
     entries = _visible(root)
-    if any(path.suffix.lower() in SUFFIXES for path in entries):
-        return [], [(0, path) for path in islice(_images_in(root), wanted)]
     folders = [path for path in entries if path.is_dir()]
     splits = {folder.name.lower(): folder for folder in folders}
-    if held_out := next(
-        (splits[name] for name in ("val", "validation", "test", "train") if name in splits), None
-    ):
-        return _choose(held_out, wanted)
+    for name in _SPLITS:
+        if name in splits and any(_images_in(splits[name])):
+            return _choose(splits[name], wanted)
+    if any(map(_is_image, entries)):
+        return folders, [(_LOOSE, path) for path in islice(_images_in(root), wanted)]
+    if len(folders) == 1 and sum(path.is_dir() for path in _visible(folders[0])) > 1:
+        return _choose(folders[0], wanted)  # The extra level that unpacking an archive leaves.
     # A folder is listed only when its turn comes, so a few batches do not walk all of ImageNet.
     queue = deque((index, _images_in(folder)) for index, folder in enumerate(folders))
     files: list[tuple[int, Path]] = []
@@ -117,6 +132,10 @@ def _open(path: Path) -> Image.Image:
         raise ValueError(f"{path} is not a readable image: {error}") from None
     if image.mode.startswith("I;16"):  # Converting would clip these, not scale them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError(f"{path} has signed or 32-bit pixels of unknown range. Save it with 8 or 16 bits.")
+    if image.has_transparency_data:  # Converting would show whatever colour is stored under a clear pixel.
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
