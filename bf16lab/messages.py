@@ -35,10 +35,19 @@ def explain(error: BaseException) -> str:
     return brief(error).removeprefix(f"{type(error).__name__}: " * (not isinstance(error, LookupError)))
 
 
+#: In the message of every process that the system killed.
+OUT_OF_MEMORY = "It probably ran out of memory: try a smaller batch."
+
+
 def ending(code: int) -> str:
     """How a process ended, to follow its name."""
     cause = f"was ended by {signal.Signals(-code).name}." if code < 0 else f"exited with code {code}."
-    return cause + " It probably ran out of memory: try a smaller batch." * (code == -signal.SIGKILL)
+    return cause + f" {OUT_OF_MEMORY}" * (code == -signal.SIGKILL)
+
+
+def interval(low: float, high: float) -> str:
+    """The bounds of a speedup."""
+    return "one round" if math.isnan(low) else f"{low:.2f} to {high:.2f}"
 
 
 def place(path: str) -> str:

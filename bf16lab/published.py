@@ -15,7 +15,9 @@ from bf16lab import bundle
 from bf16lab.comparison import compare
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.hardware.topology import Topology
+from bf16lab.measure.timing import LEAST_ROUNDS
 from bf16lab.messages import (
+    OUT_OF_MEMORY,
     as_columns,
     as_html_card,
     as_html_table,
@@ -23,6 +25,7 @@ from bf16lab.messages import (
     counted,
     explain,
     figure,
+    interval,
     unknown,
 )
 from bf16lab.progress import Progress, reporting
@@ -93,9 +96,9 @@ class Reproduction:
             if row.status == "failed":
                 notes.append(f"The {row.task} of {row.workload} failed: {row.notes}")
                 continue
-            if (rounds := len(self.studies[row.task, row.workload].trials[-1].samples_ms)) < 6:  # type: ignore[union-attr]
+            if (rounds := len(self.studies[row.task, row.workload].trials[-1].samples_ms)) < LEAST_ROUNDS:  # type: ignore[union-attr]
                 notes.append(f"The {row.task} of {row.workload} had {counted(rounds, 'timed round')} only.")
-            speedup = f"{row.speedup:.2f}x ({row.speedup_low:.2f} to {row.speedup_high:.2f})"
+            speedup = f"{row.speedup:.2f}x ({interval(row.speedup_low, row.speedup_high)})"
             fair = "" if math.isnan(row.over_best_fp32) else f"{row.over_best_fp32:.2f}x"
             counts = (
                 f"{row.batch:.0f}",
@@ -124,7 +127,7 @@ def _measured(study: Study) -> dict[Any, Any]:
         study.workload.batch or 1,
         len(study.workload.placement) or 1,
     )
-    rate = 1e3 * batch * instances / own["median_ms"]
+    rate = study.workload.samples_per_s(own["median_ms"])
     fair = study.summary.set_index("recipe")["speedup"].get(BEST_FP32.label, math.nan)
     setting = {"batch": batch, "instances": instances, "threads": study.machine.threads}
     rates = {"fp32_per_s": rate / own["speedup"], "bf16_per_s": rate, "over_best_fp32": own["speedup"] / fair}
@@ -186,7 +189,7 @@ def _at_most(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> St
         smaller, reason = error.fits, explain(error)
     except TrialError as error:
         reason = explain(error)
-        smaller = batch // 2 if "ran out of memory" in reason else 0
+        smaller = batch // 2 if OUT_OF_MEMORY in reason else 0
     return _at_most(smaller, load, recipes, **options) if 0 < smaller < batch else reason
 
 

@@ -89,6 +89,9 @@ class Recipe:
         call = f"model, optimizer = optimize_training(model, optimizer, {self!r})"
         return f"from bf16lab import Recipe, optimize_training\n\n{call}"
 
+    def code_for(self, task: str) -> str:
+        return self.training_code if task == "training" else self.code
+
     @property
     def label(self) -> str:
         """A short name for tables and plots, such as "bf16 channels_last graph"."""

@@ -4,11 +4,11 @@ import getpass
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 
 @cache
@@ -21,16 +21,28 @@ class CancelledError(Exception):
     """The user stopped a measurement."""
 
 
+def _wait_for(lock: BaseFileLock, check: Callable[[], None]) -> None:
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=0.1, poll_interval=0.01)
+            return
+        check()
+
+
 @contextmanager
 def exclusive_turn(check: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Wait for the machine, calling `check`, which may raise, meanwhile. A thread may nest its turns."""
     lock = _lock("", os.getpid())
-    while True:
+    if lock.is_locked:
+        lock.acquire()
+    else:
+        # Whoever waits holds the door, so that the one whose turn ends cannot go straight back in.
+        door = _lock("-next", os.getpid())
+        _wait_for(door, check)
         try:
-            lock.acquire(timeout=0.1)
-            break
-        except Timeout:
-            check()
+            _wait_for(lock, check)
+        finally:
+            door.release()
     try:
         yield
     finally:

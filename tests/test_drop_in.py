@@ -315,3 +315,20 @@ def test_a_large_output_is_converted_like_a_small_one(shape):
     wide = converted(low, torch.float32)
     assert torch.equal(wide, low.float())
     assert wide.stride() == low.stride()
+
+
+def test_under_the_callers_torch_compile_the_graph_still_serves():
+    model, x = mlp(), torch.randn(3, 16)
+    fast = optimize(model, (x,), GRAPH)
+    torch.testing.assert_close(torch.compile(lambda x: fast(x * 2) + 1, backend="eager")(x), model(x * 2) + 1)
+    assert (fast.optimization.graph_calls, fast.optimization.eager_calls) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "convert", [torch.jit.trace, lambda m, x: torch.jit.script(m), lambda m, x: torch.export.export(m, (x,))]
+)
+def test_exporting_says_what_to_do(convert):
+    x = torch.randn(3, 16)
+    with pytest.raises((AttributeError, RuntimeError), match="Use the plain model"):
+        convert(optimize(mlp(), (x,), GRAPH), x)

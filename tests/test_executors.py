@@ -15,7 +15,7 @@ import torch
 from distributed import Client, LocalCluster
 from helpers import BF16, Net, distance, mlp
 
-from bf16lab import Sweep, Workload, compare, compare_hosts, optimize, sweep
+from bf16lab import Recipe, Sweep, Workload, compare, compare_hosts, optimize, sweep
 from bf16lab.hardware.topology import Topology
 from bf16lab.runner import TrialError
 
@@ -148,8 +148,10 @@ def test_an_interrupted_sweep_resumes_and_never_replaces_another(tmp_path):
     )
     other, saved = made(), options["save"].read_bytes()
     other.model[0].bias.data += 1
-    with pytest.raises(ValueError, match="another model"):
+    with pytest.raises(ValueError, match="with other weights"):
         sweep(other, BF16, **options)
+    with pytest.raises(ValueError, match="other recipes: bf16"):
+        sweep(made(), Recipe(precision="fp16"), **options)
     assert options["save"].read_bytes() == saved
 
 

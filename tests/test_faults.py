@@ -6,15 +6,18 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from functools import cache
 from itertools import cycle, islice, product
 
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 from helpers import BF16, Net, cnn, images, mlp
 
-from bf16lab import Dashboard, Recipe, Study, Workload, compare, load_workload
+from bf16lab import Dashboard, Recipe, Study, Workload, compare, load_workload, turns
 from bf16lab.hardware import limits
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.fit import require_fit
@@ -153,3 +156,23 @@ def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
         )
     assert len(board.study.trials) == 1 + len(choices)
     assert max(used[-50:]) - max(used[:100]) < 150 << 20  # Keeping each variant would add about 600 MB.
+
+
+def test_one_who_measures_without_pause_does_not_starve_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "_lock", cache(lambda name, _: FileLock(tmp_path / f"turn{name}")))
+    waiting, order = threading.Event(), []
+
+    def other():
+        with turns.exclusive_turn(waiting.set):
+            order.append("other")
+
+    thread = threading.Thread(target=other)
+    with turns.exclusive_turn():
+        thread.start()
+        assert waiting.wait(30)
+        with turns.exclusive_turn():
+            order.append("nested")
+    with turns.exclusive_turn():
+        order.append("again")
+    thread.join()
+    assert order == ["nested", "other", "again"]

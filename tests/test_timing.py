@@ -1,6 +1,7 @@
 """The statistics of a speedup, on simulated clocks."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -45,4 +46,5 @@ def test_drift_cancels_because_the_sides_take_turns(monkeypatch):
 def test_the_time_limit_holds_for_a_very_slow_recipe(monkeypatch):
     result, order, _ = simulate(monkeypatch, itertools.repeat(10), itertools.repeat(5000), 2)
     assert order.count("b") == 2
-    assert result.high < 0.01
+    assert result.median < 0.01
+    assert math.isnan(result.high)  # One round must not look exact.

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from bf16lab import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
-from bf16lab.transforms.borrowing import spare_weights
+from bf16lab.transforms.borrowing import spare_parameters
 from bf16lab.transforms.build import regions_of
-from bf16lab.transforms.hollow import ORIGINAL
 from bf16lab.transforms.training.trained import trained_state
 from bf16lab.transforms.twin import own_tensors
 
@@ -44,12 +43,8 @@ def held_bytes(fast: nn.Module, more: object = ()) -> int:
 def spare_bytes(fast: nn.Module) -> int:
     """Of those, the weights that `optimize` lets go. A model under measurement keeps them, as the reference."""
     regions = regions_of(fast)
-    spare, total = spare_weights(regions) if regions.plan.recipe.fusion == "graph" else {}, 0
-    for tensor in fast.parameters():
-        wide = getattr(tensor, ORIGINAL, (None, tensor))[1]
-        if wide is not None and wide.is_cpu and _torch.address(wide) in spare:
-            total += wide.nbytes + tensor.nbytes * (wide is not tensor)
-    return total
+    spare = spare_parameters(fast, regions) if regions.plan.recipe.fusion == "graph" else ()
+    return sum(wide.nbytes + tensor.nbytes * (wide is not tensor) for tensor, wide, _ in spare)
 
 
 def transient_bytes(call: Callable[[], object], device: torch.device) -> int:

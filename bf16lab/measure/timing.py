@@ -10,6 +10,8 @@ from typing import NamedTuple
 #: Runs the model once and returns the milliseconds it took.
 Clock = Callable[[], float]
 
+#: Fewer rounds than these have no 95% interval.
+LEAST_ROUNDS = 6
 _BLOCK_MS = 10.0
 _LEAST_SECONDS = 0.4
 
@@ -24,9 +26,12 @@ def speedup(baseline_ms: Sequence[float], recipe_ms: Sequence[float]) -> Speedup
     """The median of the rounds' ratios, with its distribution-free 95% interval.
 
     Under six rounds there is no such interval, and the bounds are the smallest and largest ratio.
+    One round says nothing of the spread, so its bounds are NaN.
     """
     ratios = sorted(a / b for a, b in zip(baseline_ms, recipe_ms, strict=True))
     count, trimmed, tail = len(ratios), 0, 1
+    if count == 1:
+        return Speedup(ratios[0], math.nan, math.nan)
     while 40 * (tail := tail + math.comb(count, trimmed + 1)) <= 2**count:
         trimmed += 1
     return Speedup(statistics.median(ratios), ratios[trimmed], ratios[-1 - trimmed])
@@ -36,7 +41,7 @@ def _settled(baseline_ms: list[float], recipe_ms: list[float]) -> bool:
     """Whether the interval is within 1.5%, or small beside the difference that it measures."""
     median, low, high = map(math.log, speedup(baseline_ms, recipe_ms))
     slow_and_clear = abs(median) > math.log(4) and baseline_ms[-1] + recipe_ms[-1] > 1000
-    least_rounds = 2 if slow_and_clear else 6 if abs(median) > math.log(1.25) else 10
+    least_rounds = 2 if slow_and_clear else LEAST_ROUNDS if abs(median) > math.log(1.25) else 10
     return len(recipe_ms) >= least_rounds and (high - low) / 2 <= max(0.015, abs(median) / 10)
 
 

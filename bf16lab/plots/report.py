@@ -37,7 +37,7 @@ details { overflow-x: auto; } details td { white-space: nowrap; } summary { curs
 def page(study: Study, label: str) -> str:
     run = Run(study, label)
     recipe, machine, title = run.trial.recipe, study.machine, escape(display.heading(study))
-    code = recipe.training_code if study.workload.task == "training" else recipe.code
+    code = recipe.code_for(study.workload.task)
     parts = [
         f"<h1>{title}</h1><p><b>{escape(label)}</b> against {escape(study.labels[0])}</p>",
         verdict(run, run.baseline),

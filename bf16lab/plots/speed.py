@@ -20,7 +20,10 @@ def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
         else "…"
         for row, shown in zip(list[Any](summary.itertuples()), timed, strict=True)
     ]
-    rows, reach = list(range(len(summary))), summary["speedup_high"].fillna(0).tolist()
+    rows, reach = (
+        list(range(len(summary))),
+        summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist(),
+    )
     bars = {
         "type": "bar",
         "orientation": "h",

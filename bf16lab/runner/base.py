@@ -16,7 +16,7 @@ from bf16lab import metrics, trees
 from bf16lab.hardware import Machine, probe_hardware
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.measure.fit import require_fit
-from bf16lab.measure.timing import Clock, time_pair
+from bf16lab.measure.timing import LEAST_ROUNDS, Clock, time_pair
 from bf16lab.messages import counted
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import prepare
@@ -109,10 +109,9 @@ class BaseBench:
 
     def _record(self, result: dict[str, Any], samples: tuple[list[float], list[float]]) -> None:
         result["baseline_ms"], result["samples_ms"] = ([round(ms, 5) for ms in side] for side in samples)
-        if len(samples[0]) < 6:
-            result["notes"].append(
-                f"Only {counted(len(samples[0]), 'timed round')}, so the interval is a range."
-            )
+        if (rounds := len(samples[0])) < LEAST_ROUNDS:
+            outcome = "the interval is a range" if rounds > 1 else "there is no interval"
+            result["notes"].append(f"Only {counted(rounds, 'timed round')}, so {outcome}.")
 
     def _notes(self) -> list[str]:
         raise NotImplementedError

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from torch import nn
@@ -19,6 +19,9 @@ from bf16lab.transforms.blame import Judge, Repair, Search, repair
 from bf16lab.workloads import Batch
 
 MAX_UNSEEN_BATCHES = 8
+
+#: A module with less than this share of the error is no culprit, even if it is most of what is left.
+_NEGLIGIBLE = 0.01
 
 
 class SearchBench(Bench):
@@ -58,7 +61,9 @@ class SearchBench(Bench):
         judge = self._judge(metric, seconds)
         judge.score(self.variant(Recipe()).model)  # A metric that does not apply raises here.
         search = Search(self.source, recipe, judge)
-        return search.rows(list(islice(search.culprits(), most)))
+        least = _NEGLIGIBLE * search.weight(("",))
+        culprits = takewhile(lambda path: search.weight((path,)) >= least, search.culprits())
+        return search.rows(list(islice(culprits, most)))
 
     def repair(self, recipe: Recipe, metric: metrics.Metric, budget: float, seconds: float) -> Repair:
         judge = self._judge(metric, seconds)

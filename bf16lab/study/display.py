@@ -3,7 +3,16 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, counted, figure, filled_columns
+from bf16lab.messages import (
+    as_columns,
+    as_html_card,
+    as_html_table,
+    bullets,
+    counted,
+    figure,
+    filled_columns,
+    interval,
+)
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study
@@ -46,7 +55,7 @@ def cells(study: "Study") -> list[list[str]]:
                 row.recipe,
                 figure(row.median_ms) if row.status == "ok" else "failed",
                 f"{row.speedup:.2f}x" if timed else "",
-                f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" if timed and index else "",
+                interval(row.speedup_low, row.speedup_high) if timed and index else "",
                 figure(row.error, 2),
                 figure(getattr(row, "gradient_error", math.nan), 2),
                 figure(row.task_metric, 4),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bf16lab.messages import listing, place
+from bf16lab.messages import interval, listing, place
 from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
 
 if TYPE_CHECKING:
@@ -48,13 +48,17 @@ def fastest(study: "Study") -> str:
     return str(next(iter(contenders(study).index), study.labels[0]))
 
 
+#: Drift does not make a speedup this large.
+_CLEAR_IN_ONE_ROUND = 1.5
+
+
 def _verdict(study: "Study") -> Iterator[str]:
     rows = contenders(study)
     if rows.empty:
         return
     best, baseline = rows.iloc[0], study.labels[0]
-    speed = f"{best['speedup']:.2f}x ({best['speedup_low']:.2f} to {best['speedup_high']:.2f})"
-    if best["speedup_low"] > 1:
+    speed = f"{best['speedup']:.2f}x ({interval(best['speedup_low'], best['speedup_high'])})"
+    if best["speedup_low"] > 1 or (math.isnan(best["speedup_low"]) and best["speedup"] > _CLEAR_IN_ONE_ROUND):
         yield (
             f"The fastest recipe runs at {speed} the speed of {baseline}, with a relative error of "
             f"{best['error']:.2g}{_marked(study)}: use {study.recipes[str(best.name)]!r}."

@@ -30,6 +30,10 @@ class Subject:
     noise: float
     notes: list[str]
 
+    def samples_per_s(self, ms: float) -> float:
+        """Of all instances together, if each takes this long for a call."""
+        return 1e3 * (len(self.placement) or 1) * (self.batch or 1) / ms
+
     @property
     def caveat(self) -> str:
         """What must be said beside any error figure."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bf16lab.messages import figure
+from bf16lab.measure.timing import LEAST_ROUNDS
+from bf16lab.messages import figure, interval
 from bf16lab.study.records import Trial
 
 if TYPE_CHECKING:
@@ -79,8 +80,18 @@ def verdict(run: Run, rival: Run) -> str:
     paired = figure(statistics.median(trial.baseline_ms)) if trial.baseline_ms else ""
     times = f"{figure(row['median_ms'])}{paired and ' vs '}{paired} ms"
     other = f"{rival.row['speedup']:.2f}x, {figure(rival.row['median_ms'])} ms"
-    interval = f"95%: {row['speedup_low']:.2f} to {row['speedup_high']:.2f}" if paired else "the baseline"
-    each = [tile("Speedup", f"{row['speedup']:.2f}x", interval, times, "" if plain else theirs(other))]
+    bounds = "95%: " * (len(trial.samples_ms) >= LEAST_ROUNDS) + interval(
+        row["speedup_low"], row["speedup_high"]
+    )
+    each = [
+        tile(
+            "Speedup",
+            f"{row['speedup']:.2f}x",
+            bounds if paired else "the baseline",
+            times,
+            "" if plain else theirs(other),
+        )
+    ]
     errors = {"Output error": "error"} | ({"Gradient error": "gradient_error"} if trial.gradients else {})
     for title, field in errors.items():
         own, others = (percent(getattr(one.trial, field)) for one in (run, rival))

@@ -60,7 +60,7 @@ def _serving(trials: Trials, index: int, workload: Subject, times: list[float]) 
     every = list(trials.values())
     turns = [every[index].serving] if index else [trial.baseline_serving for trial in every]
     columns = {name: [turn[name] for turn in turns if turn] for name in ("p50_ms", "p99_ms", "memory_mb")}
-    rates = [1e3 * len(workload.placement) * (workload.batch or 1) / ms for ms in times]
+    rates = list(map(workload.samples_per_s, times))
     return {
         name: statistics.median(found or [math.nan])
         for name, found in {"samples_per_s": rates, **columns}.items()

@@ -9,7 +9,16 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, counted, figure, filled_columns
+from bf16lab.messages import (
+    as_columns,
+    as_html_card,
+    as_html_table,
+    bullets,
+    counted,
+    figure,
+    filled_columns,
+    interval,
+)
 from bf16lab.recipe import Recipe
 from bf16lab.study import Study, files
 
@@ -182,15 +191,13 @@ class Sweep:
             ]
         ]
         for row in self.summary.dropna(subset="speedup").to_dict("records"):
-            interval = f"{row['speedup_low']:.2f} to {row['speedup_high']:.2f}" * (
-                row["recipe"] != Recipe().label
-            )
+            bounds = interval(row["speedup_low"], row["speedup_high"]) * (row["recipe"] != Recipe().label)
             where = (
                 row["setting"],
                 f"{row['threads']:.0f}" * (not self._only_batches),
                 row["machine"] * remote,
             )
-            speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", interval
+            speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", bounds
             rest = (figure(row.get(name, float("nan"))) for name in ("median_ms", "p99_ms", "memory_mb"))
             rows.append([*where, row["recipe"], *speed, *rest])
         return filled_columns(rows)

@@ -13,7 +13,7 @@ from bf16lab import executors
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.hardware.topology import Topology
 from bf16lab.job import Job
-from bf16lab.messages import explain, require_count
+from bf16lab.messages import explain, listing, require_count
 from bf16lab.progress import Progress, reporting
 from bf16lab.recipe import BEST_BF16, TRAINING_BF16, Recipe, as_recipes
 from bf16lab.runner import TrialError, require_workload, transport
@@ -144,9 +144,12 @@ def _resumed(fresh: Sweep, path: Path) -> Sweep:
         return fresh
     saved = Sweep.load(path)
     if saved.identity != fresh.identity:
-        raise ValueError(
-            f"{path} is a sweep of another model, other recipes or other options. Choose another file."
-        )
+        other = f"{fresh.name} with other weights, inputs or options"
+        if saved.name != fresh.name:
+            other = f"{saved.name}, not of {fresh.name}"
+        elif saved.recipes != fresh.recipes:
+            other = f"other recipes: {listing([recipe.label for recipe in saved.recipes])}"
+        raise ValueError(f"{path} is a sweep of {other}. Choose another file.")
     return saved
 
 

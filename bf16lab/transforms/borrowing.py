@@ -78,7 +78,7 @@ def _held(program: Program) -> Iterator[tuple[Tensor, Recover | None]]:
             yield node.meta["weight"], found[0][1] if whole else None
 
 
-def spare_weights(regions: Regions) -> dict[int | None, Recover]:
+def _spare_weights(regions: Regions) -> dict[int | None, Recover]:
     """By address, the weights that the graphs need only in a converted form, with the way to get each back."""
     ways: dict[int | None, list[Recover | None]] = {}
     for region in regions.attached:
@@ -93,6 +93,15 @@ def spare_weights(regions: Regions) -> dict[int | None, Recover]:
     return {place: found[0] for place, found in ways.items() if len(found) == 1 and found[0] is not None}
 
 
+def spare_parameters(fast: nn.Module, regions: Regions) -> Iterator[tuple[Tensor, Tensor, Recover]]:
+    """Each parameter that can be let go, with its FP32 form and the way to get it back."""
+    spare = _spare_weights(regions)
+    for tensor in {id(t): t for module in fast.modules() for t in own_tensors(module).values()}.values():
+        wide = getattr(tensor, ORIGINAL, (None, tensor))[1]
+        if wide is not None and wide.is_cpu and (recover := spare.get(address(wide))):
+            yield tensor, wide, recover
+
+
 def _stored(regions: Regions) -> list[Tensor]:
     parts = trees.parts([list(region.store.values()) for region in regions.attached])
     return [part for part in parts if isinstance(part, Tensor)]
@@ -100,12 +109,10 @@ def _stored(regions: Regions) -> list[Tensor]:
 
 def give_back(fast: nn.Module, regions: Regions, lent: dict[int | None, Tensor]) -> None:
     """Afterwards `fast` refers to none of the memory in `lent`, which are the user's parameters by address."""
-    spare, holders = spare_weights(regions), _stored(regions)
-    for tensor in {id(t): t for module in fast.modules() for t in own_tensors(module).values()}.values():
-        wide = getattr(tensor, ORIGINAL, (None, tensor))[1]
-        place = None if wide is None else address(wide)
-        if place in lent and place in spare:
-            Hollow.adopt(tensor, spare[place], lent[place])
+    holders = _stored(regions)
+    for tensor, wide, recover in list(spare_parameters(fast, regions)):
+        if (place := address(wide)) in lent:
+            Hollow.adopt(tensor, recover, lent[place])
     regions.forget_weights()
     holders += [
         part for m in fast.modules() for part in trees.parts(_contents(m)) if isinstance(part, Tensor)

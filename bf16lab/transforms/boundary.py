@@ -19,6 +19,7 @@ from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.twin import own_attributes
 
 INFERENCE_ONLY = "An optimized model is for inference only. Train the original model, then optimize it again."
+NOT_EXPORTABLE = "An optimized model cannot be traced, scripted or exported. Use the plain model."
 
 
 class OutputForm(NamedTuple):
@@ -116,6 +117,13 @@ class Entry:
         self.__wrapped__ = own_attributes(module).get("forward") or MethodType(type(module).forward, module)
         self.__name__ = "forward"
 
+    @property
+    def __code__(self) -> NoReturn:
+        """What `torch.export` asks of a forward first, as `torch.jit.script` does `__globals__`."""
+        raise AttributeError(NOT_EXPORTABLE)
+
+    __globals__ = __code__
+
     def __reduce__(self) -> Any:
         """A submodule that is copied or saved by itself gets its plain forward back."""
         return functools.partial, (type(self.module).forward, self.module)
@@ -127,6 +135,8 @@ class InferenceEntry(Entry):
         self.boundary, self.forms = boundary, forms
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Under the caller's `torch.compile`, it runs as it is.
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         if threading.get_ident() in self.boundary.inside:
             return self.inner(*args, **kwargs)
         return self.boundary.call(self.inner, self.forms, args, kwargs)

@@ -68,7 +68,7 @@ def layer(modules: Sequence[str], run: Run, rival: Run, patterns: Sequence[str],
 
 
 def code(choice: Choice) -> str:
-    text = choice.recipe.training_code if choice.setup.task == "training" else choice.recipe.code
+    text = choice.recipe.code_for(choice.setup.task)
     copy = button("Copy code", "copy", text)
     return f'<div class="bf16lab-section"><b>Use this recipe</b>{copy}</div><pre>{escape(text)}</pre>'
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bf16lab import trees
 from bf16lab.messages import brief, listing, place
 from bf16lab.modes import Autocast
-from bf16lab.transforms.boundary import Entry
+from bf16lab.transforms.boundary import NOT_EXPORTABLE, Entry
 from bf16lab.transforms.casting import Forward, cast_floats
 from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph.capture import CaptureError, with_tensors
@@ -132,6 +132,8 @@ class Region:
         plan = self.plan
         if plan.autocast and self.path not in plan.kept and not torch.is_autocast_enabled(plan.device.type):
             return "its caller turned autocast off"
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise RuntimeError(NOT_EXPORTABLE)
         try:
             kind = trees.signature(call, inputs)
         except trees.OpaqueValueError as error:
