@@ -1,12 +1,14 @@
 import pytest
 import torch
 
-from bf16lab import _onednn
+from bf16lab import _onednn, enable_auto_mixed_precision
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    yield
+    enable_auto_mixed_precision(None)  # A test that fails with it on must not fail the later ones.
 
 
 @pytest.fixture

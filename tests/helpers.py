@@ -32,6 +32,12 @@ needs_onednn = pytest.mark.skipif(
 )
 
 
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.script(model)
+
+
 class Net(nn.Module):
     """A module from a function of (self, *inputs) and named parts. Its batch norms are not the identity."""
 

@@ -11,7 +11,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import BF16, BF16_GRAPH, GRAPH, Net, assert_agrees, cnn, dispatched, each_recipe, images, mlp
+from helpers import (
+    BF16,
+    BF16_GRAPH,
+    GRAPH,
+    Net,
+    assert_agrees,
+    cnn,
+    dispatched,
+    each_recipe,
+    images,
+    mlp,
+    scripted,
+)
 from torch import nn
 
 from bf16lab import Recipe, optimize
@@ -261,9 +273,7 @@ def test_models_that_resist_copying(recipe, kind):
         wrap.get(kind, lambda layer: layer)(nn.Linear(16, 16)), nn.ReLU(), nn.Linear(16, 4)
     ).eval()
     x = torch.randn(3, 16)
-    given = {"scripted": torch.jit.script, "optimized": lambda m: optimize(m, (x,), GRAPH)}.get(
-        kind, lambda m: m
-    )
+    given = {"scripted": scripted, "optimized": lambda m: optimize(m, (x,), GRAPH)}.get(kind, lambda m: m)
     fast = optimize(given(model), (x,), recipe)
     for _ in range(2):
         assert_agrees(model, fast, x)
@@ -326,7 +336,12 @@ def test_under_the_callers_torch_compile_the_graph_still_serves():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize(
-    "convert", [torch.jit.trace, lambda m, x: torch.jit.script(m), lambda m, x: torch.export.export(m, (x,))]
+    "convert",
+    [
+        getattr(torch.jit, "trace", lambda m, x: scripted(m)),
+        lambda m, x: scripted(m),
+        lambda m, x: torch.export.export(m, (x,)),
+    ],
 )
 def test_exporting_says_what_to_do(convert):
     x = torch.randn(3, 16)

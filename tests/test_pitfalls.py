@@ -247,4 +247,4 @@ def test_nine_compiled_variants_are_each_compiled():
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(9))).eval()
     summary = compare(Workload(model, torch.randn(3, 4)), recipes, time_limit=0.01, tables=()).summary
     assert set(summary["status"]) == {"ok"}
-    assert not any(summary["notes"].str.contains("compile|eager"))
+    assert [note for note in summary["notes"] if "compile" in note or "eager" in note] == []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import distance, needs_onednn
+from helpers import distance, needs_onednn, scripted
 from torch import nn
 
 from bf16lab import _onednn, _torch
@@ -120,7 +120,7 @@ def test_autograd_and_storage_internals():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_scripted_attributes():
-    attributes = dict(_torch.scripted_attributes(torch.jit.script(nn.Sequential(nn.Linear(1, 1)).eval())))
+    attributes = dict(_torch.scripted_attributes(scripted(nn.Sequential(nn.Linear(1, 1)).eval())))
     assert attributes["0.training"] is False
     assert attributes["0.weight"].shape == (1, 1)
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import Net, dispatched, distance, images, mlp
+from helpers import Net, dispatched, distance, images, mlp, scripted
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -58,7 +58,7 @@ def in_fp32(model, x):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_inference(script, gradients):
     plain, x = Model().to(ipex.DEVICE).eval(), images().to(ipex.DEVICE)
-    model = torch.jit.script(plain) if script else plain
+    model = scripted(plain) if script else plain
     expected = in_fp32(plain, x)
     with torch.set_grad_enabled(gradients):
         outputs = [model(x) for _ in range(3)]
@@ -75,7 +75,7 @@ def test_inference(script, gradients):
 @pytest.mark.parametrize("script", [False, True])
 def test_every_change_is_seen_by_the_next_call(script):
     plain, x = Model().eval(), images()
-    model = torch.jit.script(copy.deepcopy(plain)) if script else copy.deepcopy(plain)
+    model = scripted(copy.deepcopy(plain)) if script else copy.deepcopy(plain)
     changes = [
         lambda m: m.conv.weight.data[0].mul_(4),
         lambda m: m.norm.running_mean.add_(0.5),
@@ -97,7 +97,7 @@ def test_every_change_is_seen_by_the_next_call(script):
 @pytest.mark.parametrize("kind", [WritesThroughView, Counting])
 def test_awkward_models(kind, script):
     plain, x = kind().eval(), images()
-    model = torch.jit.script(copy.deepcopy(plain)) if script else copy.deepcopy(plain)
+    model = scripted(copy.deepcopy(plain)) if script else copy.deepcopy(plain)
     for expected in [in_fp32(plain, x) for _ in range(3)]:
         assert distance(expected, output := model(x)) < 0.02
         assert output.is_contiguous()
@@ -117,7 +117,7 @@ def test_a_plain_sgd_loop_follows_fp32(script):
         return losses
 
     model, x, labels = Model(), images(4), torch.arange(4)
-    ours = train(torch.jit.script(copy.deepcopy(model)) if script else copy.deepcopy(model))
+    ours = train(scripted(copy.deepcopy(model)) if script else copy.deepcopy(model))
     ipex.enable_auto_mixed_precision(None)
     theirs = train(model)
     assert ours != theirs
@@ -135,21 +135,22 @@ def test_other_threads_checkpoints_and_code_outside_modules():
     assert mlp().bfloat16()(x.bfloat16()).dtype == torch.bfloat16
 
 
-def test_off_leaves_no_trace_even_after_an_interrupt():
+@pytest.mark.parametrize("script", [False, True])
+def test_off_leaves_no_trace_even_after_an_interrupt(script):
     def interrupted(module, x):
         raise KeyboardInterrupt
 
     plain, x = Model().eval(), images()
-    scripted, expected = torch.jit.script(plain), in_fp32(plain, x)
+    other, expected = scripted(plain) if script else copy.deepcopy(plain), in_fp32(plain, x)
     ipex.enable_auto_mixed_precision(torch.float16)
-    scripted(x), plain(x)
+    other(x), plain(x)
     with pytest.raises(KeyboardInterrupt):
         Net(interrupted)(x)
     assert not torch.is_autocast_enabled("cpu")
     ipex.enable_auto_mixed_precision(None)
     assert nn.Module.__call__ is nn.Module._wrapped_call_impl
     assert torch.equal(plain(x), expected)
-    assert torch.equal(scripted(x), expected)
+    assert torch.equal(other(x), expected)
     with pytest.raises(ValueError, match="mixed_dtype"):
         ipex.enable_auto_mixed_precision("bf16")
 
