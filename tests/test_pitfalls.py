@@ -248,3 +248,10 @@ def test_nine_compiled_variants_are_each_compiled():
     summary = compare(Workload(model, torch.randn(3, 4)), recipes, time_limit=0.01, tables=()).summary
     assert set(summary["status"]) == {"ok"}
     assert [note for note in summary["notes"] if "compile" in note or "eager" in note] == []
+
+
+def test_a_model_that_dynamo_gives_up_on_does_not_spoil_the_next():
+    branch, x = Net(lambda m, x: x * 2 if x.sum() > 0 else x), torch.randn(3, 4)
+    for middle in (branch, nn.ReLU()):
+        fast = optimize(nn.Sequential(nn.Linear(4, 4), middle, nn.Linear(4, 4)), (x,), each_level()[-1])
+    assert (fast.optimization.graphs, fast.optimization.notes) == (1, [])

@@ -34,11 +34,21 @@ def _explain_missing_compiler(error: Exception) -> None:
         ) from error
 
 
+def _compiled(forward: Forward, backend: str) -> Forward:
+    """Behind code of its own: Dynamo gives up on a code object for good, and models share their forward's."""
+
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    enter.__code__ = enter.__code__.replace()
+    return torch.compile(enter, backend=backend)
+
+
 class CompiledForTraining:
     """Stands in for the root's forward. Its weights change, so nothing is frozen."""
 
     def __init__(self, forward: Forward, backend: str) -> None:
-        self.forward = torch.compile(forward, backend=backend)
+        self.forward = _compiled(forward, backend)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -81,7 +91,7 @@ class Compiled:
     def _start(self, plan: Plan) -> None:
         with torch.inference_mode(False):
             twin = convert(scratch(self.module), plan, operands=False)
-        self.forward = torch.compile(twin.forward, backend=plan.recipe.backend)
+        self.forward = _compiled(twin.forward, plan.recipe.backend)
         self.plan, self.watch, self.seen = plan, Watch(self.module), set()
 
     def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
