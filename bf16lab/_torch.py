@@ -231,8 +231,9 @@ def generated_namespaces() -> list[dict[str, Any]]:
     return [vars(module) for module in PyCodeCache.modules]
 
 
-def compiled_graph_count() -> int:
-    """How many graphs torch.compile has made in this process."""
-    import torch._dynamo
+def compiler_counts() -> tuple[int, int]:
+    """How many graphs torch.compile has made in this process, and how often it met code that it cannot trace."""
+    from torch._dynamo.utils import counters
 
-    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+    breaks = sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
+    return int(counters["stats"]["unique_graphs"]), breaks

@@ -255,3 +255,9 @@ def test_a_model_that_dynamo_gives_up_on_does_not_spoil_the_next():
     for middle in (branch, nn.ReLU()):
         fast = optimize(nn.Sequential(nn.Linear(4, 4), middle, nn.Linear(4, 4)), (x,), each_level()[-1])
     assert (fast.optimization.graphs, fast.optimization.notes) == (1, [])
+
+
+def test_one_small_graph_is_not_reported_as_the_whole_model():
+    model = nn.Sequential(nn.Linear(4, 4), Net(lambda m, x: x if x.sum() < 1e9 else -x), nn.Linear(4, 4))
+    (note,) = optimize(model, (torch.randn(3, 4),), each_level()[-1]).optimization.notes
+    assert "runs eagerly" in note

@@ -64,11 +64,11 @@ def test_size_guards():
 
 
 def test_compiler_internals():
-    before = _torch.compiled_graph_count()
+    graphs, breaks = _torch.compiler_counts()
     with _torch.compiling_frozen():
         assert torch._inductor.config.freezing
         torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
-    assert _torch.compiled_graph_count() == before + 1
+    assert _torch.compiler_counts() == (graphs + 1, breaks)
     assert isinstance(_torch.generated_namespaces(), list)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab import _torch, trees
-from bf16lab.messages import unknown
+from bf16lab.messages import counted, unknown
 from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.eager import Plan, convert
 from bf16lab.transforms.report import Optimization
@@ -95,7 +95,7 @@ class Compiled:
         self.plan, self.watch, self.seen = plan, Watch(self.module), set()
 
     def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        before, known = _torch.compiled_graph_count(), len(_torch.generated_namespaces())
+        before, known = _torch.compiler_counts(), len(_torch.generated_namespaces())
         try:
             output = self.forward(*args, **kwargs)
         except Exception as error:
@@ -105,10 +105,10 @@ class Compiled:
             self.report.note("The model calls .view() on a conv's output, so the compiler chose the layout.")
             self._start(replace(self.plan, recipe=replace(self.plan.recipe, layout="native")))
             return self._compile(args, kwargs)
-        made = _torch.compiled_graph_count() - before
-        if not self.report.graphs and made != 1:
+        made, breaks = (now - then for now, then in zip(_torch.compiler_counts(), before, strict=True))
+        if not self.report.graphs and (made != 1 or breaks):
             self.report.note(
-                f"torch.compile split the model into {made} graphs; the code between them runs eagerly."
+                f"torch.compile split the model into {counted(made, 'graph')} and code that runs eagerly."
                 if made
                 else "torch.compile made no graph: the model runs eagerly."
             )
