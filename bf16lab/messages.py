@@ -12,7 +12,7 @@ def unknown(what: str, value: object, choices: Collection[str]) -> ValueError:
     message = f"Unknown {what} {value!r}."
     if nearest := get_close_matches(str(value).lower(), choices, n=1, cutoff=0.5):
         message += f" Did you mean {nearest[0]!r}?"
-    if 0 < len(choices) <= 16:
+    if 0 < len(choices) <= 24:
         message += f" Choose from: {', '.join(choices)}."
     return ValueError(message)
 

@@ -172,3 +172,32 @@ def test_the_worker_measures_code_as_it_has_been_patched(tmp_path, monkeypatch):
     assert measured(mine.Mine()) == (3, 0)
     monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x * 5)
     assert measured(nn.Tanh()) == (5, 1)
+
+
+def _writes_through_flatten(y):
+    if y.abs().sum() > 0:
+        y.flatten(1)[:, 1] = 0  # Small enough to pass for BF16's error.
+    return y
+
+
+@pytest.mark.parametrize("recipe", [None, GRAPH, Recipe(layout="channels_last")], ids=str)
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize(
+    "code",
+    [
+        _writes_through_flatten,
+        lambda y: y.as_strided((len(y), 5), (y[0].numel(), 1)),
+        lambda y: torch.view_as_complex(y.unflatten(-1, (-1, 2))).abs(),
+    ],
+)
+def test_code_that_depends_on_the_layout_gets_the_one_that_it_knows(code, rank, recipe):
+    model = Net(lambda m, x: code(m.conv(x).float()), conv=(nn.Conv1d, nn.Conv2d)[rank - 1](4, 16, 1))
+    x = torch.randn(2, 4, *[12] * rank)
+    fast = optimize(model, (x,), recipe)
+    torch.testing.assert_close(fast(x), model(x), atol=0.03, rtol=0)
+    assert torch.equal(fast(x) == 0, model(x) == 0)
+    assert (
+        (fast.optimization.recipe.layout == "native")
+        == ("stays native" in repr(fast.optimization))
+        == (rank == 2)
+    )

@@ -121,7 +121,8 @@ def _overheads(study: "Study") -> Iterator[str]:
     ]
     for what, chosen, applies, advice in cases:
         spent = table[chosen].groupby("recipe")[["ms", "count"]].sum()
-        shares = (spent["ms"] / totals).dropna().clip(upper=1)
+        # Reorders are timed in calls of their own, so on a busy machine they can exceed the whole.
+        shares = (spent["ms"] / totals).loc[lambda share: share < 1]
         shares = shares[[applies(study.recipes[label]) for label in shares.index]]
         if not shares.empty and shares.max() >= _NOTABLE:
             label = str(shares.idxmax())

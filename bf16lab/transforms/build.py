@@ -3,13 +3,14 @@
 import traceback
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from bf16lab import _torch, trees
+from bf16lab import _torch, metrics, trees
 from bf16lab.messages import listing, place
 from bf16lab.modes import exact
 from bf16lab.recipe import Recipe
@@ -39,6 +40,8 @@ _NO_KERNEL = (
     "only supported for",
     "could not create a primitive",
 )
+#: Another layout sums in another order, which changes an FP32 result by far less than this.
+_LAYOUT_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,19 @@ class Source:
     notes: tuple[str, ...]
     #: The user's parameters whose memory it shares for now, by address.
     lent: dict[int | None, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def minds_layout(self) -> bool:
+        """Whether channels-last changes its FP32 result, as where it writes through a `flatten` or reads strides."""
+        if not any(weight.ndim > 3 for weight in (*self.model.parameters(), *self.model.buffers())):
+            return False
+        wide, plan = self.widened(), plan_for(self.model, Recipe(layout="channels_last"), self.device)
+        try:
+            with exact(self.device):
+                relaid, _ = _assemble(wide.model, plan, wide.native, wide.forms, [], {})
+            return not metrics.worst_error(self.seen.output, run_example(relaid, wide)) <= _LAYOUT_TOLERANCE
+        except Exception:
+            return True
 
     def widened(self) -> "Source":
         """As if the model had arrived in FP32, so that its inputs and outputs are FP32 too."""
@@ -121,8 +137,11 @@ def apply_recipe(source: Source, recipe: Recipe, *, primed: bool = True) -> nn.M
     """The optimized model, which shares FP32 parameters with `source`. If `primed`, it has run the example."""
     if not isinstance(recipe, Recipe):
         raise TypeError(f"Expected a Recipe, such as Recipe(precision='bf16'), not {recipe!r}.")
-    plan = plan_for(source.model, recipe, source.device)
     notes = list(source.notes)
+    if recipe.layout == "channels_last" and source.minds_layout:
+        recipe = replace(recipe, layout="native")
+        notes.append("The layout stays native, since the model's own code goes wrong in channels_last.")
+    plan = plan_for(source.model, recipe, source.device)
     if plan.low is not None and keeps_everything(source.model, plan.kept):
         notes.append("keep_fp32 covers every layer with weights, so the model runs in FP32.")
     split = {}

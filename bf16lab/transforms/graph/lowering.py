@@ -20,7 +20,9 @@ from bf16lab.transforms.graph.nodes import (
     aten,
     calls,
     evaluate,
+    find,
     is_constant,
+    known_contiguous,
     last_uses,
     leave,
     may_be_view,
@@ -76,6 +78,7 @@ class _Lowering:
     def __init__(self, graph: Graph, plan: Plan, store: dict[Hashable, Any]) -> None:
         self.graph, self.plan, self.emit = graph, plan, Emitter(store)
         self.values: dict[Node, Operand] = {}
+        self.has_1d_conv = any(traced(node).ndim == 3 for node in find(graph, ops.conv))
         self.rounded = _rounded_by_every_reader(graph) if plan.low else set()
 
     def run(self, inputs: list[Tensor]) -> tuple[GraphModule, Any]:
@@ -86,6 +89,7 @@ class _Lowering:
             if node.op == "output":
                 # A caller may write to what it gets, so that must not be a constant, or a view of one.
                 outputs = list(map(self._unshared, operands(node)[0], args[0]))
+                outputs = list(map(self._as_eager, operands(node)[0], outputs))
                 return self.emit.finish(outputs), self.emit.results(outputs)
             result: Operand
             if "input" in node.meta:
@@ -106,6 +110,13 @@ class _Lowering:
             source = source.all_input_nodes[0]
         shared = isinstance(source, Node) and is_constant(source) and result.dtype is not None
         return self.emit.call("clone", result) if shared else result
+
+    def _as_eager(self, source: Any, result: Any) -> Any:
+        """Outside a graph, 1-D convs are never channels-last, so the code there must not get such a result."""
+        fake = traced(source)
+        if not (self.has_1d_conv and isinstance(fake, Tensor) and known_contiguous(fake)):
+            return result
+        return self.emit.call("contiguous", result)
 
     def _cast(
         self, arguments: Any, dtype: torch.dtype, *, once: bool = True, stored_only: bool = False

@@ -84,6 +84,13 @@ def same_sizes(a: Any, b: Any) -> bool:
     return len(a) == len(b) and bool(statically_known_true(sym_eq(tuple(a), tuple(b))))
 
 
+def known_contiguous(fake: Any) -> bool:
+    expected = [1]
+    for size in reversed(fake.shape):
+        expected.insert(0, expected[0] * size)
+    return same_sizes(fake.stride(), expected[1:])
+
+
 def only_user(node: Node) -> Node | None:
     """The one node that reads `node`, if it computes in the same precision."""
     user = next(iter(node.users)) if len(node.users) == 1 else None

@@ -18,6 +18,7 @@ from bf16lab.transforms.graph.nodes import (
     insert,
     is_constant,
     is_fp32,
+    known_contiguous,
     operands,
     replace,
     same_sizes,
@@ -61,7 +62,7 @@ def _is_identity(node: Node) -> bool:
     if calls(node, aten.alias, aten.detach):
         return True
     if calls(node, aten.contiguous):
-        return _known_contiguous(traced(node.args[0])) and "memory_format" not in node.kwargs
+        return known_contiguous(traced(node.args[0])) and "memory_format" not in node.kwargs
     # `.to(device)` is traced with the dtype filled in. `.float()` is another overload, and stays.
     if calls(node, aten.to.dtype_layout):
         before, after = traced(node.args[0]), traced(node)
@@ -69,17 +70,10 @@ def _is_identity(node: Node) -> bool:
     return False
 
 
-def _known_contiguous(fake: Any) -> bool:
-    expected = [1]
-    for size in reversed(fake.shape):
-        expected.insert(0, expected[0] * size)
-    return same_sizes(fake.stride(), expected[1:])
-
-
 def _keep_traced_layout(node: Node) -> None:
     """A custom operator may assume the strides that it always got."""
     for source in node.all_input_nodes:
-        if isinstance(traced(source), torch.Tensor) and _known_contiguous(traced(source)):
+        if isinstance(traced(source), torch.Tensor) and known_contiguous(traced(source)):
             node.replace_input_with(source, insert(node, aten.contiguous.default, source, val=traced(source)))
 
 
