@@ -28,7 +28,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bf16lab
 from bf16lab.measure.timing import speedup, time_pair
-from bf16lab.messages import figure
+from bf16lab.messages import figure, interval
 
 SUITES = {
     "inference": "resnext101@1 bert-large@1 dlrm@64",
@@ -134,7 +134,7 @@ def race(case, task, peers, options, peak_gflops):
                 way,
                 figure(theirs),
                 figure(mine),
-                "{:.2f}x ({:.2f} to {:.2f})".format(*lead),
+                f"{lead.median:.2f}x ({interval(lead.low, lead.high)})",
                 entry.way,
             ]
             cells += [

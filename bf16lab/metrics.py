@@ -39,12 +39,13 @@ def relative_l2(reference: Tensor, actual: Tensor) -> float:
     """
     wide = torch.complex128 if reference.is_complex() else torch.float64
     expected, found = (t.detach().to_dense().to("cpu", wide) for t in (reference, actual))
-    if not (expected.sum().isfinite() and found.sum().isfinite()):
+    distance = float(torch.linalg.vector_norm(found - expected))
+    if not math.isfinite(distance):
         finite = expected.isfinite()
         if not torch.allclose(expected[~finite], found[~finite], equal_nan=True):
             return math.inf
         expected, found = expected[finite], found[finite]
-    distance = float(torch.linalg.vector_norm(found - expected))
+        distance = float(torch.linalg.vector_norm(found - expected))
     size = float(torch.linalg.vector_norm(expected))
     if distance == 0:
         return 0.0

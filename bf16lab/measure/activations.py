@@ -31,10 +31,17 @@ def _is_mask(tensor: Tensor) -> bool:
     return bool(tensor.min() <= torch.finfo(tensor.dtype).min)
 
 
+def _activations(reference: Any, actual: Any) -> list[tuple[Tensor, Tensor]]:
+    return [(a, b) for a, b in _float_pairs(reference, actual) if not _is_mask(a)]
+
+
+def _worst(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    return max((metrics.relative_l2(a, b) for a, b in pairs), default=math.nan)
+
+
 def error(reference: Any, actual: Any) -> float:
     """The worst tensor's relative error, or NaN where there is nothing to compare."""
-    pairs = _float_pairs(reference, actual)
-    return max((metrics.relative_l2(a, b) for a, b in pairs if not _is_mask(a)), default=math.nan)
+    return _worst(_activations(reference, actual))
 
 
 def new_nonfinite(reference: Any, actual: Any) -> int:
@@ -44,9 +51,10 @@ def new_nonfinite(reference: Any, actual: Any) -> int:
 
 def summarize(reference: Any, actual: Any) -> dict[str, Any]:
     """The columns of `study.errors` that compare the recipe's output with FP32's. Magnitudes are FP32's."""
-    pairs = [(a, b) for a, b in _float_pairs(reference, actual) if not _is_mask(a)]
+    pairs = _activations(reference, actual)
     row: dict[str, Any] = {"dtype": "", "max_abs": math.nan, "overflow": 0, "underflow": 0, "exponents": []}
-    row |= {"accumulated_error": error(reference, actual), "nonfinite": new_nonfinite(reference, actual)}
+    row["accumulated_error"] = worst = _worst(pairs)
+    row["nonfinite"] = 0 if math.isfinite(worst) else new_nonfinite(reference, actual)
     if not pairs:
         return row
     counts = torch.zeros(256, dtype=torch.int64)
