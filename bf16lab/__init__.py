@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from bf16lab.widgets import Dashboard, FormatExplorer
     from bf16lab.workloads import Workload, load_workload
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 #: Where a program written for IPEX moves its model and inputs.
 DEVICE = "cpu"
 __all__ = [
