@@ -253,11 +253,11 @@ def test_nine_compiled_variants_are_each_compiled():
 def test_a_model_that_dynamo_gives_up_on_does_not_spoil_the_next():
     branch, x = Net(lambda m, x: x * 2 if x.sum() > 0 else x), torch.randn(3, 4)
     for middle in (branch, nn.ReLU()):
-        fast = optimize(nn.Sequential(nn.Linear(4, 4), middle, nn.Linear(4, 4)), (x,), each_level()[-1])
+        fast = optimize(nn.Sequential(nn.Linear(4, 4), middle, nn.Linear(4, 4)), (x,), Recipe(**LEVELS[-1]))
     assert (fast.optimization.graphs, fast.optimization.notes) == (1, [])
 
 
 def test_one_small_graph_is_not_reported_as_the_whole_model():
     model = nn.Sequential(nn.Linear(4, 4), Net(lambda m, x: x if x.sum() < 1e9 else -x), nn.Linear(4, 4))
-    (note,) = optimize(model, (torch.randn(3, 4),), each_level()[-1]).optimization.notes
+    (note,) = optimize(model, (torch.randn(3, 4),), Recipe(**LEVELS[-1])).optimization.notes
     assert "runs eagerly" in note
