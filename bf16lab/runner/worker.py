@@ -47,7 +47,6 @@ def main(reply_descriptor: int) -> None:
             raise CancelledError
 
     threading.Thread(target=listen, daemon=True).start()
-    gc.set_threshold(50_000)  # Graphs and traces are many small objects, and slow to search for cycles.
     keep_freed_memory()  # For the baseline too, as it is for every graph.
     bench: Any = None
     while True:
