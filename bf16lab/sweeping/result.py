@@ -76,7 +76,8 @@ class Point:
                 own | {"machine": "", "recipe": Recipe().label, "status": "failed", "notes": self.problem}
             ]
         own |= {"threads": study.machine.threads, "machine": study.machine.device(study.workload.device).name}
-        return [own | row for row in study.summary.to_dict("records")]
+        rates = study.summary["median_ms"].map(study.workload.samples_per_s)
+        return [own | row for row in study.summary.assign(samples_per_s=rates).to_dict("records")]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -91,8 +92,7 @@ class Sweep:
     def summary(self) -> pd.DataFrame:
         """The summaries of all studies. Each row has its setting, its machine and `samples_per_s`."""
         table = pd.DataFrame([row for point in self.points for row in point.rows()])
-        table = table.reindex(columns=list(dict.fromkeys([*_COLUMNS.split(), *table])))
-        return table.assign(samples_per_s=1e3 * table["instances"] * table["batch"] / table["median_ms"])
+        return table.reindex(columns=list(dict.fromkeys([*_COLUMNS.split(), *table])))
 
     @property
     def best(self) -> Any:

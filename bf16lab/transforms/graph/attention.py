@@ -15,7 +15,7 @@ from bf16lab.transforms.graph import contest
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Value
 from bf16lab.transforms.graph.nodes import fired, leave
 
-#: With fewer scores than the first, a call is all overhead. The second is the most that one head may hold.
+#: With fewer scores than the first, a call is all overhead. The second is the most for the heads of one key.
 _FEWEST, _MOST = 1 << 14, 1 << 23
 #: Scores are made in pieces of this many, which stay in the cache.
 _PIECE = 1 << 19

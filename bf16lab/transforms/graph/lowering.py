@@ -45,23 +45,14 @@ _MOVES = (
     *(aten.unsqueeze, aten.squeeze, aten.contiguous, aten.embedding, lookup_across, pick_pairs),
 )
 _KEEP_FINITE = (*_MOVES, aten.max_pool2d, aten.avg_pool2d, aten.adaptive_avg_pool2d, aten.add, aten.relu)
+_METHODS = (
+    "reshape.default transpose.int permute.default unsqueeze.default squeeze.dim select.int "
+    "split_with_sizes.default add.Tensor sub.Tensor mul.Tensor div.Tensor pow.Tensor_Scalar mean.dim "
+    "rsqrt.default neg.default bmm.default"
+)
 # Python reaches these a microsecond or two sooner than their operators, and they take the same arguments.
 _DIRECT: dict[Any, Any] = {
-    **{
-        operator.attrgetter(name)(aten): name.partition(".")[0]
-        for name in (
-            *("reshape.default", "transpose.int", "permute.default", "unsqueeze.default", "squeeze.dim"),
-            *(
-                "select.int",
-                "split_with_sizes.default",
-                "add.Tensor",
-                "sub.Tensor",
-                "mul.Tensor",
-                "div.Tensor",
-            ),
-            *("pow.Tensor_Scalar", "mean.dim", "rsqrt.default", "neg.default", "bmm.default"),
-        )
-    },
+    **{operator.attrgetter(name)(aten): name.partition(".")[0] for name in _METHODS.split()},
     aten.cat.default: torch.cat,
     aten.layer_norm.default: torch.layer_norm,
 }

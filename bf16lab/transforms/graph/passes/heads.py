@@ -87,8 +87,8 @@ def share_heads(graph: Graph) -> None:
         # On a GPU the quick kernels refuse grouped heads beside a mask.
         if keys is None or values is None or traced(node).device.type != "cpu":
             continue
-        heads = [traced(source).shape[1] for source in (*operands(node)[:3], keys, values)]
-        if traced(node.args[0]).ndim == 4 and same_sizes(heads[:2] + heads[3:4], heads[1:3] + heads[4:]):
+        q, k, v, few_k, few_v = (traced(source).shape for source in (*operands(node)[:3], keys, values))
+        if len(q) == 4 and same_sizes([k[1], v[1], few_k[1]], [q[1], q[1], few_v[1]]):
             node.args = node.args[0], keys, values, *node.args[3:]
             node.update_kwarg("enable_gqa", True)
             fired(node, "share_heads")
