@@ -1,16 +1,15 @@
 """Every use of a private PyTorch name, apart from the oneDNN operators. tests/test_private_api.py covers each."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 #: The attributes that every module has, as opposed to those its author gave it.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -40,20 +39,125 @@ def plain_dispatch() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def become(weight: Tensor, value: Tensor) -> None:
-    """Give a tensor another's data, also from another device, which `.data =` refuses. It stays the same object."""
-    with plain_dispatch():
-        torch._C._swap_tensor_impl(weight, value.detach().requires_grad_(weight.requires_grad))
+#: Inside, neither tensor subclasses nor function modes see any call.
+plain_functions: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunction
+
+#: Inside, this thread's dispatch modes are off.
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+
+#: What `fp32_precision` in `torch.backends` reads and sets, by library and operator, ten times as quickly.
+get_fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+set_fp32_precision: Callable[[str, str, str], object] = torch._C._set_fp32_precision_setter
+
+#: A copy of a tensor that shares its memory until either is written.
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 
 
-def address(tensor: Tensor) -> int | None:
-    """Where a tensor's storage starts. None if it has none."""
-    with plain_dispatch():
-        return (
-            tensor.untyped_storage().data_ptr()
-            if tensor.layout == torch.strided and not tensor.is_meta
-            else None
-        )
+def _read_address(tensor: Tensor) -> int:
+    return int(torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize)  # type: ignore[attr-defined]
+
+
+#: Where a dense tensor's values start. Unlike `data_ptr`, it leaves shared memory shared.
+read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _read_address)
+
+
+def storage_address(tensor: Tensor) -> int:
+    """Where a dense tensor's storage starts."""
+    return read_address(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor, of any class, has strided memory of its own."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return False
+    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not (dispatches or wrapped or nn.parameter.is_lazy(tensor)) and torch._C._has_storage(tensor)
+
+
+def global_forward_hooks() -> list[dict[int, Callable[..., Any]]]:
+    """The live tables of the pre-hooks and hooks that run for every module."""
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def under_function_transform() -> bool:
+    """Whether `vmap`, `grad`, `jvp` or forward-mode differentiation is at work on this call."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def under_derivative_transform() -> bool:
+    """Whether `torch.func` is taking a derivative of this call."""
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    return any(level.key().name in ("Grad", "Jvp") for level in torch._C._functorch.get_interpreter_stack())
+
+
+class ThreadDispatchMode(TorchDispatchMode):
+    """A dispatch mode that sets no process-wide flag, and does not import torch.compile."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def whole_operators() -> AbstractContextManager[None]:
+    """Inside, a dispatch mode sees `linear` or `layer_norm` itself, not the operators that it is made of."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+class FakeTensors:
+    """Tensors that have sizes and no values. Some of their sizes can be symbols."""
+
+    def __init__(self) -> None:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.shapes = ShapeEnv(duck_shape=False)
+        self.mode = FakeTensorMode(shape_env=self.shapes, static_shapes=True, allow_fallback_kernels=False)
+        self.symbolic = False
+
+    def symbol(self, size: int) -> Any:
+        """A size that may be any from 2 up. Branches on it go as they would for `size`."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        self.symbolic = True
+        source = ConstantSource(f"size_{len(self.shapes.var_to_range)}")
+        expression = self.shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
+        return self.shapes.create_symintnode(expression, hint=size, source=source)
+
+    def call(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self.mode, torch._C._EnablePythonDispatcher() if self.symbolic else nullcontext():
+            return operator(*args, **kwargs)
+
+    def assumptions(self) -> list[Any]:
+        """What was taken for granted of the sizes that depend on values, as SymPy expressions."""
+        return [entry.expr for entries in self.shapes.deferred_runtime_asserts.values() for entry in entries]
+
+
+def expression_of(value: Any) -> Any:
+    """The SymPy expression of a symbolic number, as it was before anything was learnt of its symbols."""
+    return value.node._expr
+
+
+def interpret_expression(expression: Any, values: dict[Any, Any]) -> Any:
+    """Compute a SymPy expression with Python's operators, from a value for each symbol."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, values, expression)
+
+
+def storage_identity(tensor: Tensor) -> int:
+    """A number that all views of one storage have in common, also fake ones."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -122,38 +226,23 @@ class WideMatmuls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class ForbiddenWrite(BaseException):
-    """Not an `Exception`, so that a model's own handlers let it through."""
-
-
-class NoWrites(TorchDispatchMode):
-    """Inside, an operator that would write to a protected tensor raises instead."""
-
-    def __init__(self, is_protected: Callable[[Tensor], bool]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.is_protected = is_protected
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if writes_arguments(func):
-            given = named_arguments(func, args, kwargs or {})
-            written = [
-                given[a.name] for a in func._schema.arguments if a.alias_info and a.alias_info.is_write
-            ]
-            if any(isinstance(t, Tensor) and self.is_protected(t) for t in tree_leaves(written)):
-                raise ForbiddenWrite
-        return func(*args, **(kwargs or {}))
-
-
 def is_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def is_higher_order(target: Any) -> bool:
-    return isinstance(target, torch._ops.HigherOrderOperator)
-
-
 def writes_arguments(target: Any) -> bool:
     return is_operator(target) and target._schema.is_mutable
+
+
+def parameters_of(target: Any) -> dict[str, str]:
+    """The name and type of each argument of an operator."""
+    return {formal.name: str(formal.type) for formal in target._schema.arguments}
+
+
+def written_parameters(target: Any) -> list[str]:
+    """The names of the arguments that an operator writes to."""
+    arguments = target._schema.arguments
+    return [formal.name for formal in arguments if formal.alias_info and formal.alias_info.is_write]
 
 
 def returns_alias(target: Any) -> bool:
@@ -176,7 +265,7 @@ def has_autocast_rule(target: Any, device_type: str) -> bool:
 
 
 def size_guard(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
-    """A test of whether real tensors meet all that a dynamic export assumed of its traced inputs' sizes."""
+    """A test of whether real tensors meet all that a trace assumed of its traced inputs' sizes."""
     sizes: list[Any] = [size for fake in fakes for size in fake.shape]
     symbols = [size for size in sizes if isinstance(size, torch.SymInt)]
     shapes = symbols[0].node.shape_env if symbols else None
@@ -190,22 +279,6 @@ def size_guard(fakes: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], bool]:
         return not (shapes and code) or shapes.evaluate_guards_expression(code, free)
 
     return accepts
-
-
-@contextmanager
-def quick_quiet_tracing() -> Iterator[None]:
-    """Trace without recording stack traces, and without logging failures that the caller reports itself."""
-    from torch.fx import config
-
-    settings = vars(config)  # Older releases ignore the setting.
-    before = settings.get("do_not_emit_stack_traces", False), logging.root.manager.disable
-    settings["do_not_emit_stack_traces"] = True
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        settings["do_not_emit_stack_traces"] = before[0]
-        logging.disable(before[1])
 
 
 def unlimited_recompiles() -> Any:

@@ -1,22 +1,60 @@
 """How far one output is from another."""
 
 import math
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from bf16lab.trees import named_tensors
+from bf16lab.trees import map_leaves
 
 
 class MismatchError(ValueError):
     """Two outputs cannot be compared element by element."""
 
 
+def _as_tensors(output: Any) -> dict[str, Tensor]:
+    """Each tensor of an output by path, and each number, array and text as a tensor.
+
+    The numbers of one list, such as `tolist()` gives, count as one tensor. Text counts by its checksum.
+    """
+    found: dict[str, Tensor] = {}
+
+    def leaf_values(part: Any) -> list[Any] | None:
+        if isinstance(part, (list, tuple)):
+            rows = [leaf_values(item) for item in part]
+            return None if None in rows else [value for row in rows for value in row or ()]
+        if isinstance(part, (str, bytes)):
+            return [zlib.crc32(repr(part).encode())]
+        return [part] if isinstance(part, (int, float, complex, np.number, np.bool_)) else None
+
+    def is_leaf(_: str, part: Any) -> bool:
+        if isinstance(part, (Tensor, np.ndarray)):
+            return True
+        return len({isinstance(value, (float, np.floating)) for value in leaf_values(part) or ()}) == 1
+
+    def note(path: str, part: Any) -> Any:
+        if isinstance(part, Tensor):
+            found[path] = part
+            return part
+        is_numeric = isinstance(part, np.ndarray) and part.dtype.kind in "biufc"
+        array = (
+            part if is_numeric else np.array(leaf_values(part.tolist() if hasattr(part, "tolist") else part))
+        )
+        if array.dtype.kind in "biufc":
+            found[path] = torch.tensor(array.astype(np.int64) if array.dtype.kind == "u" else array.copy())
+        return part
+
+    map_leaves(note, output, is_leaf)
+    return found
+
+
 def paired(reference: Any, actual: Any) -> list[tuple[str, Tensor, Tensor]]:
-    """The tensors of two outputs side by side, under their paths."""
-    expected, found = named_tensors(reference), named_tensors(actual)
+    """The tensors of two outputs side by side, under their paths. Numbers, arrays and text count as tensors."""
+    expected, found = _as_tensors(reference), _as_tensors(actual)
     if expected.keys() != found.keys():
         raise MismatchError(f"The outputs hold different tensors: {sorted(expected.keys() ^ found.keys())}.")
     for name, tensor in expected.items():

@@ -3,16 +3,24 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from operator import itemgetter
 
 import torch
 
+from bf16lab import _torch
+from bf16lab.locks import ForkSafeLock
+from bf16lab.openmp import FullTeams
+
 LOW_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-_FP32_SWITCHES: dict[str, list[Any]] = {
-    "cpu": [getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv", "rnn")],
-    "cuda": [torch.backends.cuda.matmul, *(getattr(torch.backends.cudnn, name) for name in ("conv", "rnn"))],
+#: The libraries whose flags say how a device type multiplies FP32, each with an operator.
+_FP32_SWITCHES = {
+    device_type: [(library, operator) for operator in ("matmul", "conv", "rnn")]
+    for device_type, library in (("cpu", "mkldnn"), ("cuda", "cuda"))
 }
+
+
+_innermost = itemgetter(-1)
 
 
 class _Depth(threading.local):
@@ -53,24 +61,64 @@ class Autocast:
         _DEPTH.open -= 1
 
 
+class _Float32Flags:
+    """One device type's flags. They are the process's, so they stay set until the last thread is done."""
+
+    def __init__(self, switches: list[tuple[str, str]]) -> None:
+        self.switches, self.lock = switches, ForkSafeLock()
+        #: For each thread that is inside, whether each of its open blocks wants TF32.
+        self.wishes: dict[int, list[bool]] = {}
+        #: Each switch that was changed, by index: the user's value, and the one that it was given.
+        self.changed: dict[int, tuple[str, str]] = {}
+
+    def update(self) -> None:
+        if not self.wishes:
+            self._restore()
+            return
+        tf32 = all(map(_innermost, self.wishes.values()))
+        wanted = ("tf32",) if tf32 else ("ieee", "none")
+        for index, switch in enumerate(self.switches):
+            if (value := _torch.get_fp32_precision(*switch)) not in wanted:
+                users, given = self.changed.get(index, (value, value))
+                self.changed[index] = users if value == given else value, wanted[0]
+                _torch.set_fp32_precision(*switch, wanted[0])
+
+    def _restore(self) -> None:
+        while self.changed:
+            index, (users, given) = self.changed.popitem()
+            switch = self.switches[index]
+            if _torch.get_fp32_precision(*switch) == given:
+                # A value that came from a more general flag must go on following that flag.
+                _torch.set_fp32_precision(*switch, "none")
+                if _torch.get_fp32_precision(*switch) != users:
+                    _torch.set_fp32_precision(*switch, users)
+
+
+_FP32_FLAGS = {device_type: _Float32Flags(switches) for device_type, switches in _FP32_SWITCHES.items()}
+
+
 class Float32Math:
-    """FP32 as true FP32, or as TF32.
+    """FP32 as true FP32, or as TF32. Where threads disagree, true FP32 wins.
 
     cuDNN uses TF32 unasked, and `set_float32_matmul_precision("medium")` lets a CPU use BF16.
     """
 
     def __init__(self, device_type: str, tf32: bool = False) -> None:
-        self.switches = _FP32_SWITCHES.get(device_type, [])
-        self.wanted = ("tf32",) if tf32 else ("ieee", "none")
+        self.flags, self.tf32 = _FP32_FLAGS.get(device_type) or _Float32Flags([]), tf32
 
     def __enter__(self) -> None:
-        self.changed = [(s, s.fp32_precision) for s in self.switches if s.fp32_precision not in self.wanted]
-        for switch, _ in self.changed:
-            switch.fp32_precision = self.wanted[0]
+        self.thread = threading.get_ident()
+        with self.flags.lock.lock:
+            self.flags.wishes.setdefault(self.thread, []).append(self.tf32)
+            self.flags.update()
 
     def __exit__(self, *_: object) -> None:
-        for switch, before in self.changed:
-            switch.fp32_precision = before
+        with self.flags.lock.lock:
+            blocks = self.flags.wishes[self.thread]
+            blocks.pop()
+            if not blocks:
+                del self.flags.wishes[self.thread]
+            self.flags.update()
 
 
 @contextmanager
@@ -86,11 +134,18 @@ def seeded(seed: int = 0, device: torch.device | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def exact(device: torch.device, seed: int = 0) -> Iterator[None]:
-    """The conditions of a reference run: true FP32, no gradients, fixed random numbers."""
+def true_fp32(device: torch.device) -> Iterator[None]:
+    """The conditions of a reference run: no autocast, no TF32 and no gradients."""
     with torch.inference_mode(False), torch.no_grad(), Autocast(device.type, None):  # noqa: SIM117
-        with Float32Math(device.type), seeded(seed, device):
+        with Float32Math(device.type), FullTeams():
             yield
+
+
+@contextmanager
+def exact(device: torch.device, seed: int = 0) -> Iterator[None]:
+    """As `true_fp32`, with fixed random numbers. It reseeds the process, so it is for the worker alone."""
+    with true_fp32(device), seeded(seed, device):
+        yield
 
 
 def synchronize(device: torch.device) -> None:

@@ -6,37 +6,61 @@ key-value cache.
 
 import copy
 import dataclasses
+import datetime
 import enum
+from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import chain
-from types import ModuleType
+from pathlib import PurePath
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
+from uuid import UUID
 
+import numpy as np
 import torch
 from torch import Tensor
 
 #: A call's positional and keyword arguments.
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, range)
-_CLOSED = (*_PLAIN, Tensor, type, ModuleType, torch.SymInt, torch.SymFloat, torch.SymBool)
+#: Immutable values with nothing inside.
+PLAIN = (
+    *(type(None), bool, int, float, complex, str, bytes, enum.Enum, range, type(...)),
+    *(torch.dtype, torch.device, np.number, np.bool_, PurePath, UUID, datetime.date, datetime.timedelta),
+)
+_CLOSED = (*PLAIN, Tensor, type, ModuleType, torch.SymInt, torch.SymFloat, torch.SymBool)
+#: CPython's flag for a heap type.
+_MADE_BY_A_CLASS_STATEMENT = 1 << 9
 
 
 class _Attribute(str):
     """A key that is read with getattr."""
 
 
+def slot_names(value: Any) -> list[str]:
+    """The attributes that an object of a Python class keeps in `__slots__`."""
+    kind: type = type(value)
+    return _slot_names(kind)
+
+
+@cache
+def _slot_names(kind: type) -> list[str]:
+    classes = [base for base in kind.__mro__ if "__slots__" in vars(base)]
+    members = (item for base in classes for item in vars(base).items())
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
 def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, (tuple, list)):
+    if issubclass(type(value), (tuple, list, deque)):
         return list(enumerate(value))
     if type(value) is dict:
         return list(value.items())
-    if isinstance(value, _CLOSED) or callable(value):
+    if callable(value) or isinstance(value, _CLOSED):
         return []
     items = dict(value) if isinstance(value, dict) else {}
     names = list(getattr(value, "__dict__", ()))
-    if not names and dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+    names += [name for name in slot_names(value) if hasattr(value, name)]
     return [*items.items(), *((_Attribute(n), getattr(value, n)) for n in names if n not in items)]
 
 
@@ -51,6 +75,16 @@ def _rebuild(value: Any, children: list[tuple[Any, Any]]) -> Any:
         else:
             new[key] = child
     return new
+
+
+def can_rebuild(value: Any) -> bool:
+    """Whether all that `value` holds is in its items and attributes, so that a copy of those is a whole copy."""
+    if isinstance(value, (tuple, list, dict, deque, SimpleNamespace)):
+        return True
+    in_python = all(
+        kind is object or kind.__flags__ & _MADE_BY_A_CLASS_STATEMENT for kind in type(value).__mro__
+    )
+    return in_python and type(value) is not object and not (callable(value) or isinstance(value, _CLOSED))
 
 
 def is_container(value: Any) -> bool:
@@ -77,14 +111,18 @@ def map_named(
     def visit(path: str, part: Any) -> Any:
         if isinstance(part, kinds):
             return function(path, part)
-        if isinstance(part, _PLAIN) or id(part) in parents or (enter and not enter(part)):
+        if isinstance(part, PLAIN) or id(part) in parents or (enter and not enter(part)):
             return part
         parents.add(id(part))
         old = _children(part)
         new = [(key, visit(f"{path}.{key}" if path else str(key), child)) for key, child in old]
         parents.remove(id(part))
         changed = any(a[1] is not b[1] for a, b in zip(old, new, strict=True))
-        return _rebuild(part, new) if changed or (fresh and isinstance(part, (list, dict))) else part
+        return (
+            _rebuild(part, new)
+            if changed or (fresh and can_rebuild(part) and not isinstance(part, tuple))
+            else part
+        )
 
     return visit("", value)
 
@@ -141,20 +179,70 @@ class OpaqueValueError(Exception):
     """A value that is more than data, such as a cache that the model updates."""
 
 
-def signature(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
-    """Everything about `value` but its tensors' sizes and contents. Appends the tensors to `tensors`."""
+def is_value(value: Any) -> bool:
+    """Whether `value` is plain, or a list of plain values of one type, such as the names of a batch's rows."""
+    if type(value) in (list, tuple):
+        return len(set(map(type, value))) == 1 and isinstance(value[0], PLAIN)
+    return isinstance(value, PLAIN)
+
+
+def signature(value: Any, tensors: list[Tensor], values: list[Any], depth: int = 0) -> Any:
+    """The structure of `value`. Appends its tensors to `tensors`, and what `is_value` accepts to `values`."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested:
             raise OpaqueValueError("a sparse or nested tensor")
+        if type(value) is not Tensor and not isinstance(value, torch.nn.Parameter):
+            raise OpaqueValueError(f"a {type(value).__name__}")
         tensors.append(value)
         return value.dtype, value.device, value.ndim
-    if isinstance(value, _PLAIN):
-        return type(value), repr(value) if isinstance(value, float) else value
+    if is_value(value):
+        values.append(value)
+        return type(value)
     if isinstance(value, type):
         return value
     if depth > 32 or not is_container(value):
         raise OpaqueValueError(f"a {type(value).__name__}")
-    return type(value), *[(key, signature(child, tensors, depth + 1)) for key, child in _children(value)]
+    return type(value), *[
+        (key, signature(child, tensors, values, depth + 1)) for key, child in _children(value)
+    ]
+
+
+def call_signature(call: Call, tensors: list[Tensor], values: list[Any]) -> Any:
+    """As `signature`, for the arguments of a call."""
+    args, kwargs = call
+    inner = [signature(value, tensors, values) for value in (*args, *kwargs.values())]
+    return *inner, *kwargs
+
+
+def call_parts(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Each argument of a call, and everything inside it."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        else:
+            found += parts(value)
+    return found
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """The tensors in `value`, in the order of `signature`."""
+    return [part for part in parts(value) if isinstance(part, Tensor)]
+
+
+def map_leaves(function: Callable[[str, Any], Any], value: Any, is_leaf: Callable[[str, Any], bool]) -> Any:
+    """`value` with each part that `is_leaf(path, part)` accepts replaced by `function(path, part)`."""
+
+    def visit(path: str, part: Any, parents: tuple[int, ...]) -> Any:
+        if is_leaf(path, part):
+            return function(path, part)
+        old = [] if id(part) in parents else _children(part)
+        inner = (*parents, id(part))
+        new = [(key, visit(f"{path}.{key}" if path else str(key), child, inner)) for key, child in old]
+        changed = any(a[1] is not b[1] for a, b in zip(old, new, strict=True))
+        return _rebuild(part, new) if changed else part
+
+    return visit("", value, ())
 
 
 def as_call(args: Any, kwargs: Any) -> Call:

@@ -22,7 +22,7 @@ from helpers import (
 from torch import nn
 
 from bf16lab import Recipe, Workload, compare, hardware, optimize
-from bf16lab.transforms.graph.region import MAX_EXPORTS
+from bf16lab.transforms.graph.cache import MAX_TRACES
 
 
 @pytest.fixture
@@ -133,10 +133,10 @@ def test_a_model_that_keeps_being_changed_stops_exporting_until_it_settles():
     for model.step in range(1, 30):
         fast.step = model.step
         assert_agrees(model, fast, x)
-    assert fast.optimization.graphs == MAX_EXPORTS
+    assert fast.optimization.graphs == MAX_TRACES
     for _ in range(25):
         assert_agrees(model, fast, x)
-    assert fast.optimization.graphs == MAX_EXPORTS + 1
+    assert fast.optimization.graphs == MAX_TRACES + 1
 
 
 @pytest.mark.parametrize("fusion", ["none", "graph"])
@@ -196,8 +196,7 @@ def test_code_that_depends_on_the_layout_gets_the_one_that_it_knows(code, rank, 
     fast = optimize(model, (x,), recipe)
     torch.testing.assert_close(fast(x), model(x), atol=0.03, rtol=0)
     assert torch.equal(fast(x) == 0, model(x) == 0)
-    assert (
-        (fast.optimization.recipe.layout == "native")
-        == ("stays native" in repr(fast.optimization))
-        == (rank == 2)
-    )
+    # A graph keeps channels-last to itself. Eager code can only do without it.
+    turns_native = rank == 2 and fast.optimization.recipe.fusion == "none"
+    assert (fast.optimization.recipe.layout == "native") == turns_native
+    assert ("stays native" in repr(fast.optimization)) == turns_native

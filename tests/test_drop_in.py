@@ -29,7 +29,7 @@ from torch import nn
 from bf16lab import Recipe, optimize
 from bf16lab.allocation import converted
 from bf16lab.transforms.build import regions_of
-from bf16lab.transforms.graph.region import MAX_EXPORTS
+from bf16lab.transforms.graph.cache import MAX_TRACES
 
 
 @each_recipe
@@ -71,7 +71,7 @@ def test_other_sizes_get_the_right_answer(recipe):
 def test_new_sizes_share_one_more_graph_and_the_packed_weights():
     fast = optimize(cnn(), (images(1),), GRAPH)
     (region,) = regions_of(fast).attached
-    packed = dict(region.store)
+    packed = dict(region.graphs.store)
     for batch in range(2, 20):
         fast(images(batch))
     assert (fast.optimization.graphs, fast.optimization.graph_calls, fast.optimization.eager_calls) == (
@@ -79,7 +79,7 @@ def test_new_sizes_share_one_more_graph_and_the_packed_weights():
         18,
         0,
     )
-    assert region.store.keys() == packed.keys()
+    assert region.graphs.store.keys() == packed.keys()
 
 
 def test_python_that_depends_on_sizes_is_guarded():
@@ -101,7 +101,7 @@ def test_flags_are_never_replayed_and_endless_ones_run_eagerly():
     x = torch.randn(3, 16)
     fast = optimize(model, (x,), BF16_GRAPH, kwargs={"scale": 2})
     assert_agrees(model, fast, x, extra=torch.ones(4))
-    for scale in range(1, MAX_EXPORTS + 3):
+    for scale in range(1, MAX_TRACES + 3):
         assert_agrees(model, fast, x, scale=scale)
     assert fast.optimization.eager_calls == 3
     assert set(dispatched(fast, x, scale=-1).matmul_dtypes) == {torch.bfloat16}

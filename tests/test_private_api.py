@@ -35,7 +35,6 @@ def test_tensor_internals():
 
 def test_operator_internals():
     assert [_torch.is_operator(target) for target in (aten.add.Tensor, torch.add)] == [True, False]
-    assert _torch.is_higher_order(torch.ops.higher_order.cond)
     assert [_torch.writes_arguments(op) for op in (aten.add_.Tensor, aten.add.Tensor)] == [True, False]
     assert [_torch.returns_alias(op) for op in (aten.reshape.default, aten.add.Tensor)] == [True, False]
     assert _torch.named_arguments(aten.add.Tensor, (1, 2), {}) == {"self": 1, "other": 2, "alpha": 1}
@@ -46,15 +45,10 @@ def test_operator_internals():
 
 
 def test_size_guards():
-    class Picky(nn.Module):
-        def forward(self, x):
-            return x * 2 if x.shape[0] > 4 else x
-
-    with _torch.quick_quiet_tracing():
-        program = torch.export.export(
-            Picky(), (torch.ones(3, 2),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
-        )
-    accepts = _torch.size_guard([next(iter(program.graph.nodes)).meta["val"]])
+    fakes = _torch.FakeTensors()
+    fake = fakes.call(aten.empty.memory_format, [fakes.symbol(3), 2])
+    assert not fake.shape[0] > 4
+    accepts = _torch.size_guard([fake])
     assert [accepts([torch.ones(shape)]) for shape in [(4, 2), (5, 2), (1, 2), (3, 3)]] == [
         True,
         False,
@@ -134,21 +128,76 @@ def test_what_the_training_shortcuts_ask():
     assert _torch.is_watched(x)
 
 
-def test_no_writes():
-    kept, other = torch.ones(2), torch.ones(2)
-    with _torch.NoWrites(lambda tensor: tensor.data_ptr() == kept.data_ptr()):
-        other.add_(kept)
-        with pytest.raises(_torch.ForbiddenWrite):
-            torch._foreach_add_([other, kept], 1)
-    assert (kept.tolist(), other.tolist()) == ([1, 1], [2, 2])
+def test_copy_on_write():
+    first = torch.arange(4.0)
+    second = _torch.lazy_clone(first)
+    assert _torch.read_address(first) == _torch.read_address(second) == _torch.storage_address(second[1:])
+    assert _torch.read_address(second[1:]) == _torch._read_address(second[1:])
+    second.data.add_(1)
+    assert (first.tolist(), second.tolist()) == ([0, 1, 2, 3], [1, 2, 3, 4])
+    assert _torch.read_address(first) != _torch.read_address(second)
+
+
+def test_tracing_internals():
+    seen = []
+
+    class Log(_torch.ThreadDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2)
+    with _torch.whole_operators(), Log():
+        F.linear(x, x)
+        with _torch.without_dispatch_modes():
+            x.neg()
+    assert seen == [aten.linear.default]
+    assert _torch.written_parameters(aten.add_.Tensor) == ["self"]
+    assert list(_torch.parameters_of(aten.add.Tensor)) == ["self", "other", "alpha"]
+    fakes = _torch.FakeTensors()
+    size = fakes.symbol(3)
+    fake = fakes.call(aten.empty.memory_format, [size])
+    assert _torch.storage_identity(fake) == _torch.storage_identity(fakes.call(aten.alias.default, fake))
+    assert (
+        _torch.interpret_expression(_torch.expression_of(size * 2 + 1), {_torch.expression_of(size): 5}) == 11
+    )
+    torch._check(fakes.call(aten.nonzero.default, fake).shape[0] != 2)
+    assert len(fakes.assumptions()) == 1
+
+
+def test_function_transforms_are_noticed():
+    found = []
+
+    def note(x):
+        found.append((_torch.under_function_transform(), _torch.under_derivative_transform()))
+        return x.sum()
+
+    for function in (note, torch.vmap(note), torch.func.grad(note)):
+        function(torch.ones(2))
+    assert found == [(False, False), (True, False), (True, True)]
+
+
+def test_fp32_precision_flags():
+    backends = torch.backends
+    for library, flags in [("mkldnn", backends.mkldnn.matmul), ("cuda", backends.cuda.matmul)]:
+        _torch.set_fp32_precision(library, "matmul", "tf32")
+        found = flags.fp32_precision, _torch.get_fp32_precision(library, "matmul")
+        flags.fp32_precision = "none"
+        assert found == ("tf32", "tf32")
+
+
+def test_global_hooks():
+    with nn.modules.module.register_module_forward_hook(print):
+        assert [list(table.values()) for table in _torch.global_forward_hooks()] == [[], [print]]
 
 
 def test_storage_internals():
-    weight, value = nn.Parameter(torch.zeros(3)), torch.ones(3)
-    _torch.become(weight, value.to("meta"))
-    assert (weight.is_meta, weight.requires_grad, _torch.address(weight)) == (True, True, None)
-    _torch.become(weight, value)
-    assert _torch.address(weight) == _torch.address(value[1:]) == value.data_ptr()
+    value = torch.ones(3)
+    assert [_torch.is_dense(t) for t in (nn.Parameter(value), value.to_sparse(), value.to("meta"))] == [
+        True,
+        False,
+        False,
+    ]
     plain = [_torch.is_plain(value), _torch.is_plain(value.to_sparse())]
     torch.vmap(lambda row: plain.append(_torch.is_plain(row)) or row)(value)
     assert plain == [True, False, False]

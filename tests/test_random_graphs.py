@@ -12,7 +12,6 @@ from helpers import BF16_GRAPH, GRAPH, Net, distance
 from torch import nn
 
 from bf16lab import optimize
-from bf16lab.transforms import borrowing
 
 WIDTH = 6
 SEEDS = range(int(os.environ.get("BF16LAB_SEEDS", "25")))
@@ -81,9 +80,7 @@ def network(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_pass_keeps_the_result(seed, bf16_kernels, monkeypatch):
-    if seed % 2:  # As if the weights were large.
-        monkeypatch.setattr(borrowing, "LEAST_ELEMENTS", 1)
+def test_every_pass_keeps_the_result(seed, bf16_kernels):
     rng = random.Random(seed)
     model = network(rng)
     exact = copy.deepcopy(model).double()

@@ -9,7 +9,7 @@ from bf16lab import trees
 from bf16lab.hardware.limits import TooLargeError, require_room
 from bf16lab.measure.memory import transient_bytes
 from bf16lab.modes import exact
-from bf16lab.transforms.twin import scratch
+from bf16lab.transforms.copying import copy_module_tree
 from bf16lab.workloads import Workload
 
 #: A smaller batch is simply run.
@@ -27,7 +27,7 @@ def require_fit(
         small = workload.with_batch(size)
         args, kwargs = trees.map_tensors(lambda t: t.to(device), trees.clone((small.args, small.kwargs)))
         with exact(device), torch.set_grad_enabled(training):
-            copy = scratch(model).train(training)
+            copy = copy_module_tree(model).train(training)
             return transient_bytes(lambda: copy(*args, **kwargs), device)
 
     if batch < _LEAST_BATCH:

@@ -16,9 +16,9 @@ from bf16lab.measure.taps import run_node, tapped_graphs, tapped_modules
 from bf16lab.modes import exact
 from bf16lab.transforms.build import Source, regions_of
 from bf16lab.transforms.casting import Forward, cast_floats
+from bf16lab.transforms.copying import copy_module_tree
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.program import Program
-from bf16lab.transforms.twin import scratch
 from bf16lab.trees import Call
 
 
@@ -28,7 +28,7 @@ def layer_errors(
     """The rows of `study.errors`, in the order in which the calls end. `check` may raise to stop."""
     with exact(source.device):
         wide = trees.clone(source.widened().call)
-        with in_lockstep(scratch(source.model), wide, source.device) as reference:
+        with in_lockstep(copy_module_tree(source.model), wide, source.device) as reference:
             walk = _Walk(fast, reference, check)
             args, kwargs = trees.clone(source.call)
             with tapped_modules(fast, walk.module), tapped_graphs(fast, walk.graph):
@@ -98,8 +98,7 @@ class _Walk:
         exact_inputs = self.open[-1][1]
         if self.rerunning or exact_inputs is None:
             return program.module.forward(*inputs)
-        wide: list[Tensor] = []
-        trees.signature(exact_inputs, wide)
+        wide = trees.tensors_of(exact_inputs)
         if [tensor.shape for tensor in wide] != [tensor.shape for tensor in inputs]:
             return program.module.forward(*inputs)
         run, done = _GraphRun(program, inputs), len(self.rows)

@@ -9,18 +9,19 @@ from torch import Tensor, nn
 from bf16lab import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
-from bf16lab.transforms.borrowing import spare_parameters
 from bf16lab.transforms.build import regions_of
+from bf16lab.transforms.inspection import own_tensors
+from bf16lab.transforms.operands import converted_copies
 from bf16lab.transforms.training.trained import trained_state
-from bf16lab.transforms.twin import own_tensors
 
 
 def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
     regions = [] if trained_state(fast) else regions_of(fast).attached
-    holders = [more, *(list(region.store.values()) for region in regions)]
+    holders = [more, *(list(region.graphs.store.values()) for region in regions if region.graphs)]
     for module in fast.modules():
         for tensor in own_tensors(module).values():
-            holders += [tensor, vars(tensor)]  # A weight's attributes hold its converted copies.
+            # In training, a weight's attributes hold its other forms.
+            holders += [tensor, vars(tensor) if trained_state(fast) else converted_copies(tensor)]
     if compiled := compiled_of(fast):
         holders += [
             value for space in compiled.namespaces for value in space.values() if isinstance(value, Tensor)
@@ -30,21 +31,14 @@ def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
 
 def held_bytes(fast: nn.Module, more: object = ()) -> int:
     """The weights in all their forms (original, converted and packed), and the tensors in `more`."""
-    sizes: dict[int | None, int] = {}
+    sizes: dict[int, int] = {}
     with _torch.plain_dispatch():
         for tensor in _held(fast, more):
             if tensor.is_mkldnn:
                 sizes[id(tensor)] = _onednn.packed_bytes(tensor)
-            elif place := _torch.address(tensor):
-                sizes[place] = tensor.untyped_storage().nbytes()
+            elif _torch.is_dense(tensor):
+                sizes[_torch.storage_address(tensor)] = tensor.untyped_storage().nbytes()
     return sum(sizes.values())
-
-
-def spare_bytes(fast: nn.Module) -> int:
-    """Of those, the weights that `optimize` lets go. A model under measurement keeps them, as the reference."""
-    regions = regions_of(fast)
-    spare = spare_parameters(fast, regions) if regions.plan.recipe.fusion == "graph" else ()
-    return sum(wide.nbytes + tensor.nbytes * (wide is not tensor) for tensor, wide, _ in spare)
 
 
 def transient_bytes(call: Callable[[], object], device: torch.device) -> int:

@@ -19,8 +19,8 @@ from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.compiled import Compiled
 from bf16lab.transforms.graph.nodes import last_uses, substituted
 from bf16lab.transforms.graph.program import Program
+from bf16lab.transforms.inspection import python_modules
 from bf16lab.transforms.training.trained import trained_state
-from bf16lab.transforms.twin import python_modules
 
 #: Takes a module's path and forward, then the call's arguments, and returns the call's result.
 ModuleTap = Callable[..., Any]

@@ -21,7 +21,7 @@ from bf16lab.messages import counted
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import prepare
 from bf16lab.transforms.casting import cast_floats
-from bf16lab.transforms.twin import twin
+from bf16lab.transforms.copying import copy_module_tree
 from bf16lab.workloads import Workload
 
 #: The CPUs of each instance.
@@ -57,14 +57,14 @@ class BaseBench:
         self.workload, self.batches = workload, workload.all_batches
         model = workload.model
         if device is not None:
-            model = twin(model, lambda tensor: tensor.detach().to(device))
+            model = copy_module_tree(model, lambda tensor: tensor.detach().to(device))
             self.batches = trees.map_tensors(lambda tensor: tensor.to(device), self.batches)
         place = trees.device_of(model, self.batches[0])
         if placement and place.type != "cpu":
             raise ValueError(f"instances= divides a CPU's cores, and the model is on {place}.")
         require_fit(workload, model, place, training=not self.shares_weights, copies=len(placement) or 1)
         start = time.perf_counter()
-        self.source = prepare(model, (self.batches[0].args, self.batches[0].kwargs), share=owned)
+        self.source = prepare(model, (self.batches[0].args, self.batches[0].kwargs))
         self.prepare_s = time.perf_counter() - start
         self.batches = cast_floats(self.batches, self.source.native, torch.float32)
         self.native, self.source = self.source.native, self.source.widened()

@@ -15,8 +15,9 @@ from bf16lab.measure.instances import Instances, take_turns
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
 from bf16lab.modes import exact, synchronize
-from bf16lab.recipe import Recipe
+from bf16lab.recipe import BEST_FP32, Recipe
 from bf16lab.runner.base import BaseBench, Placement, Variant
+from bf16lab.transforms import optimize
 from bf16lab.transforms.build import apply_recipe, report_of
 from bf16lab.workloads import Batch, Workload
 
@@ -24,11 +25,11 @@ from bf16lab.workloads import Batch, Workload
 @cache
 def _import_compiler() -> None:
     """Paid once in a process, and so left out of any one recipe's set-up time."""
-    torch.export.export(nn.Identity(), (torch.zeros(1),))
+    optimize(nn.Identity(), (torch.zeros(1),), BEST_FP32)
 
 
 def _weight_bytes(variant: Variant) -> int:
-    return variant.held_bytes - memory.spare_bytes(variant.model)
+    return variant.held_bytes
 
 
 class Bench(BaseBench):

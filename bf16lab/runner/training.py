@@ -19,8 +19,9 @@ from bf16lab.recipe import Recipe
 from bf16lab.runner.base import BaseBench, Variant
 from bf16lab.transforms import optimize_training
 from bf16lab.transforms.build import apply_recipe
+from bf16lab.transforms.copying import copy_module_tree
+from bf16lab.transforms.inspection import ScriptedModel
 from bf16lab.transforms.training.trained import trained_state
-from bf16lab.transforms.twin import ScriptedModel, twin
 
 
 @dataclass
@@ -47,7 +48,7 @@ class TrainingBench(BaseBench):
         workload = self.workload
         assert workload.loss is not None
         with training_conditions(self.source.device):
-            model = twin(self.source.model, lambda tensor: tensor.detach().clone()).train()
+            model = copy_module_tree(self.source.model, lambda tensor: tensor.detach().clone()).train()
             if workload.model.training and not isinstance(model, ScriptedModel):
                 modes = {path: m.training for path, m in workload.model.named_modules()}
                 for path, module in model.named_modules():

@@ -17,8 +17,8 @@ from bf16lab.modes import LOW_DTYPES, Autocast, precision_is_set
 from bf16lab.transforms import scripted
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, widened_output
+from bf16lab.transforms.inspection import native_dtype
 from bf16lab.transforms.layout import ChannelsLast
-from bf16lab.transforms.twin import native_dtype
 
 
 class _Switch:

@@ -17,8 +17,10 @@ from torch import nn
 from bf16lab import _torch, hardware
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.build import Source, apply_recipe
+from bf16lab.transforms.copying import copy_module_tree
 from bf16lab.transforms.eager import keeps_everything, resolve_kept
-from bf16lab.transforms.twin import install, python_modules, scratch
+from bf16lab.transforms.inspection import python_modules
+from bf16lab.transforms.installing import install
 from bf16lab.turns import CancelledError
 
 #: A group with less than this share of the unexplained error holds no culprit. If all do, the error is diffuse.
@@ -69,7 +71,7 @@ class Search:
     def _lowering(self, group: Group) -> nn.Module:
         if group == ("",):
             return self.low
-        model = scratch(self.source.model)
+        model = copy_module_tree(self.source.model)
         for path in group:
             install(model.get_submodule(path), "forward", self.modules[path].forward)
         return model

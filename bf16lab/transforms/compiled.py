@@ -1,6 +1,5 @@
 """`fusion="compile"`: torch.compile, for inference with the weights frozen."""
 
-import threading
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab import _torch, trees
+from bf16lab.locks import ForkSafeLock
 from bf16lab.messages import counted, unknown
-from bf16lab.transforms.casting import Forward
-from bf16lab.transforms.eager import Plan, convert
+from bf16lab.transforms.casting import Forward, cast_floats
+from bf16lab.transforms.eager import Plan, convert_for_compiler
+from bf16lab.transforms.observe import observe
+from bf16lab.transforms.reach import Code
 from bf16lab.transforms.report import Optimization
-from bf16lab.transforms.twin import scratch
-from bf16lab.transforms.watch import Watch
+from bf16lab.transforms.snapshot import Snapshot
 
-_COMPILING = threading.RLock()
+_COMPILING = ForkSafeLock()
 
 
 def require_backend(name: str) -> None:
@@ -60,23 +61,30 @@ class CompiledForTraining:
 
 
 class Compiled:
-    """Stands in for the root's forward. It compiles a twin, and again whenever the model changes."""
+    """Stands in for the root's forward. It compiles a copy, and again whenever the model changes."""
 
     def __init__(self, module: nn.Module, plan: Plan, report: Optimization) -> None:
         require_backend(plan.recipe.backend)
         self.module, self.plan, self.report = module, plan, report
-        self.watch: Watch | None = None
+        self.snapshot: Snapshot | None = None
+        #: The functions that the module runs, which say what it can read.
+        self.code: list[Code] = []
         self.seen: set[Hashable] = set()
         self.namespaces: list[dict[str, Any]] = []
         if plan.low is not None and plan.recipe.casting == "autocast":
             report.note("Freezing lets torch.compile convert the weights once, as precast does.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.watch is None or self.watch.changed():
+        if self.snapshot is None or self.snapshot.changed():
+            if not self.code:
+                call = cast_floats((args, kwargs), self.plan.low or torch.float32, torch.float32)
+                self.code = observe(self.module, call, self.plan.device, root_hooks=False).code
             self._start(self.plan)
         tensors: list[Tensor] = []
+        values: list[Any] = []
         try:
-            key = trees.signature((args, kwargs), tensors), *[(t.shape, t.stride()) for t in tensors]
+            structure = trees.signature((args, kwargs), tensors, values)
+            key = structure, repr(values), *[(t.shape, t.stride()) for t in tensors]
         except trees.OpaqueValueError:
             key = None
         self.report.graph_calls += 1
@@ -90,9 +98,9 @@ class Compiled:
 
     def _start(self, plan: Plan) -> None:
         with torch.inference_mode(False):
-            twin = convert(scratch(self.module), plan, operands=False)
-        self.forward = _compiled(twin.forward, plan.recipe.backend)
-        self.plan, self.watch, self.seen = plan, Watch(self.module), set()
+            copied = convert_for_compiler(self.module, plan)
+        self.forward = _compiled(copied.forward, plan.recipe.backend)
+        self.plan, self.snapshot, self.seen = plan, Snapshot(self.module, self.code), set()
 
     def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
         before, known = _torch.compiler_counts(), len(_torch.generated_namespaces())

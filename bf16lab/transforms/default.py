@@ -11,7 +11,8 @@ from bf16lab import hardware, metrics, trees
 from bf16lab.messages import listing
 from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
 from bf16lab.transforms.blame import Judge, repair
-from bf16lab.transforms.build import Source, apply_recipe, prepare, release, report_of, run_example
+from bf16lab.transforms.build import Source, apply_recipe, hold_to_budget, prepare, report_of, run_example
+from bf16lab.transforms.coverage import Coverage
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,9 +34,14 @@ def optimize(
     A recipe is obeyed, whatever it costs in accuracy. With none, the result is fused, uses BF16 where that
     is native, and is within 5% of FP32 on the example. Its `.optimization` says what was done.
     """
-    fused = recipe is None or getattr(recipe, "fusion", None) == "graph"
-    source = prepare(model, trees.as_call(args, kwargs), borrow=fused)
-    return cast(Model, release(_checked(source) if recipe is None else apply_recipe(source, recipe), source))
+    source = prepare(model, trees.as_call(args, kwargs))
+    if recipe is not None:
+        return cast(Model, apply_recipe(source, recipe))
+    fast, coverage = _checked(source), Coverage()
+    if report_of(fast).recipe.precision != "fp32":
+        coverage.is_new(source.call)
+        hold_to_budget(fast, DEFAULT_BUDGET, coverage)
+    return cast(Model, fast)
 
 
 def _checked(source: Source) -> nn.Module:
@@ -62,7 +68,7 @@ def _attempt(source: Source, recipe: Recipe) -> tuple[nn.Module | None, float]:
     Calls that no graph serves run eagerly, where constants are not folded in FP32, so both ways are checked.
     """
     judge, build = _judge(source), cache(lambda: apply_recipe(source, recipe))
-    error = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none")))
+    error = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none", layout="native")))
     if error <= DEFAULT_BUDGET:
         error = max(error, judge.safely(build))
     return build() if error <= DEFAULT_BUDGET else None, error

@@ -1,6 +1,6 @@
 """Precision and layout for a module tree that runs op by op."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -14,11 +14,12 @@ from bf16lab.messages import unknown
 from bf16lab.modes import LOW_DTYPES, Autocast
 from bf16lab.recipe import Recipe
 from bf16lab.transforms.casting import Forward, in_fp32, with_cast_inputs
-from bf16lab.transforms.hollow import ORIGINAL
+from bf16lab.transforms.copying import copy_module_tree
+from bf16lab.transforms.inspection import has_scripted, own_tensors, python_modules
+from bf16lab.transforms.installing import current_forward, install
 from bf16lab.transforms.layout import channels_last_format
-from bf16lab.transforms.operands import Operand
+from bf16lab.transforms.operands import THIS_THREAD, Conversion, converted_on_use, fp32_copy
 from bf16lab.transforms.padding import blank_padding
-from bf16lab.transforms.twin import has_scripted, install, like, own_tensors, python_modules, twin
 
 _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -32,6 +33,8 @@ class Plan:
     #: The path of every module that computes in FP32, descendants included.
     kept: frozenset[str]
     scripted: bool = False
+    #: The most error that is allowed, where the recipe was chosen for the user.
+    budget: float | None = None
 
     @cached_property
     def low(self) -> torch.dtype | None:
@@ -98,42 +101,78 @@ def keeps_everything(model: nn.Module, kept: frozenset[str]) -> bool:
     return "" in kept or (bool(weighted) and kept.issuperset(weighted))
 
 
-def convert(source: nn.Module, plan: Plan, *, operands: bool = True) -> nn.Module:
-    """A twin of the FP32 `source` that computes as planned when run under `plan.autocast`."""
-    precast = plan.low is not None and plan.recipe.casting == "precast"
-    wrapped = operand_ids(source, plan, precast, plan.channels_last) if operands and not plan.full else set()
-    model = twin(source, Tensor.detach)
-    if plan.low is not None or not operands:
+def convert(source: nn.Module, plan: Plan, native: torch.dtype = torch.float32) -> nn.Module:
+    """A copy of `source`, with the same exact weights, that computes as planned under `plan.autocast`."""
+    model = copy_module_tree(source)
+    if plan.low is not None:
         blank_padding(model)
-    made: dict[int, Tensor] = {}
-    for (path, module), before in zip(
-        python_modules(model).items(), python_modules(source).values(), strict=True
-    ):
-        lower = plan.full and path not in plan.kept
-        for name, tensor in own_tensors(before).items():
-            if id(tensor) in wrapped:
-                if id(tensor) not in made:
-                    made[id(tensor)] = Operand.wrap(tensor, precast=precast, channels_last=plan.channels_last)
-                setattr(module, name, made[id(tensor)])
-            elif lower and tensor.dtype == torch.float32:
-                if id(tensor) not in made:
-                    made[id(tensor)] = _lowered(tensor, plan)
-                setattr(module, name, made[id(tensor)])
-        if plan.channels_last and isinstance(module, _CONVS) and (plan.full or not operands):
+    precast = plan.low is not None and plan.recipe.casting == "precast"
+    # Only a graph can make sure that the layout changes no result, so its eager fallback stays native.
+    relaid = plan.channels_last and not plan.captured
+    operands = operand_ids(model, plan, precast, relaid)
+    lowered = set(map(id, _fully_cast(model, plan)))
+    for module in python_modules(model).values():
+        for tensor in own_tensors(module).values():
+            dtype = plan.low if id(tensor) in lowered else None
+            if dtype is None and tensor.dtype == native == torch.float64:
+                dtype = torch.float32
+            plain = type(tensor) in (Tensor, nn.Parameter) and _torch.is_dense(tensor)
+            if plain and (dtype is not None or id(tensor) in operands):
+                converted_on_use(tensor, Conversion(precast, relaid, dtype))
+    _set_precision(model, plan, _reading_fp32)
+    return model
+
+
+def convert_for_compiler(source: nn.Module, plan: Plan) -> nn.Module:
+    """As `convert`, with plain tensors that are converted for good."""
+    model = fp32_copy(source)
+    blank_padding(model)
+    for tensor in _fully_cast(model, plan):
+        tensor.data = tensor.data.to(plan.low)
+    for module in model.modules():
+        if plan.channels_last and isinstance(module, _CONVS):
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(memory_format=channels_last_format(weight))
-        if plan.low is not None and path in plan.kept:
-            install(module, "forward", in_fp32(module.forward, plan.low, plan.device.type))
-        elif plan.low is not None and lower and own_tensors(module) and (plan.autocast or plan.captured):
-            install(module, "forward", with_cast_inputs(module.forward, torch.float32, plan.low))
+    _set_precision(model, plan, lambda forward: forward)
     return model
+
+
+def _fully_cast(model: nn.Module, plan: Plan) -> list[Tensor]:
+    """The weights and buffers that `casting="full"` converts."""
+    modules = [module for path, module in python_modules(model).items() if path not in plan.kept]
+    tensors = [tensor for module in modules for tensor in own_tensors(module).values()] if plan.full else []
+    return [tensor for tensor in tensors if tensor.dtype in (torch.float32, torch.float64)]
+
+
+def _set_precision(model: nn.Module, plan: Plan, around_kept: Callable[[Forward], Forward]) -> None:
+    if plan.low is None:
+        return
+    for path, module in python_modules(model).items():
+        forward = current_forward(module)
+        if path in plan.kept:
+            install(module, "forward", in_fp32(around_kept(forward), plan.low, plan.device.type))
+        elif plan.full and own_tensors(module) and (plan.autocast or plan.captured):
+            install(module, "forward", with_cast_inputs(forward, torch.float32, plan.low))
+
+
+def _reading_fp32(forward: Forward) -> Forward:
+    """A kept module reads FP32 also from a weight that it shares with a module that is not kept."""
+
+    def kept(*args: Any, **kwargs: Any) -> Any:
+        before, THIS_THREAD.kept = THIS_THREAD.kept, True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            THIS_THREAD.kept = before
+
+    return kept
 
 
 def operand_ids(model: nn.Module, plan: Plan, precast: bool, relaid: bool) -> set[int]:
     """The weights that matmuls and convs are likely to read, with their biases."""
     chosen: set[int] = set()
     for module in model.modules():
-        weights = [w for w in module.parameters(recurse=False) if w.dtype == torch.float32]
+        weights = [w for w in module.parameters(recurse=False) if w.dtype in (torch.float32, torch.float64)]
         rank = max((weight.ndim for weight in weights), default=0)
         # Wrapped weights also turn off the attention fast path, which mishandles autocast.
         attention = plan.low is not None and isinstance(module, nn.MultiheadAttention)
@@ -141,14 +180,6 @@ def operand_ids(model: nn.Module, plan: Plan, precast: bool, relaid: bool) -> se
         if wanted and not isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
             chosen.update(map(id, weights))
     return chosen
-
-
-def _lowered(tensor: Tensor, plan: Plan) -> Tensor:
-    low = like(tensor, tensor.detach().to(plan.low))
-    # Graph passes fold in FP32, so they need the value from before rounding.
-    original = tensor.detach() if plan.captured else None
-    setattr(low, ORIGINAL, (_torch.version(low), original))
-    return low
 
 
 def with_full_inputs(forward: Forward, plan: Plan) -> Forward:

@@ -1,4 +1,4 @@
-"""`nn.TransformerEncoder` blanks padded positions, but only on its fast path, which autocast and export leave."""
+"""`nn.TransformerEncoder` blanks padded positions, but only on its fast path, which autocast and tracing leave."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab.transforms.casting import Forward
-from bf16lab.transforms.twin import install
+from bf16lab.transforms.installing import install
 
 
 def blank_padding(model: nn.Module) -> None:

@@ -1,33 +1,39 @@
-"""Export a module to a flat FX graph: tensors in, tensors out, each node tagged with its module."""
+"""Trace a module to a flat FX graph: tensors in, tensors out, each node tagged with its module."""
 
-import io
+import logging
 import operator
 import threading
-import warnings
-from collections.abc import Callable, Collection, Sequence
-from contextlib import redirect_stderr
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph
 
 from bf16lab import _torch, trees
+from bf16lab.locks import ForkSafeLock
 from bf16lab.messages import brief
 from bf16lab.modes import Autocast
-from bf16lab.transforms.graph.inplace import functionalized, remove_inplace
-from bf16lab.transforms.graph.nodes import aten, calls, operands
+from bf16lab.transforms.casting import Forward
+from bf16lab.transforms.copying import copy_module_tree
+from bf16lab.transforms.graph.errors import CaptureError
+from bf16lab.transforms.graph.recorder import SYMBOLIC, Recorder
+from bf16lab.transforms.graph.tracer import CallConditions, Tracer
+from bf16lab.transforms.inspection import python_modules
+from bf16lab.transforms.installing import current_forward, install
+from bf16lab.transforms.observe import Observation
+from bf16lab.transforms.padding import blank_padding
+from bf16lab.transforms.snapshot import Snapshot
 from bf16lab.trees import Call
 
-_EXPORTING = threading.RLock()  # Export sets process-wide state.
-_RESULTS = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-class CaptureError(Exception):
-    """The module cannot be run as a graph. The message completes "..., as"."""
+#: Fake tensors share one cache, so one thread works with them at a time.
+TRACING = ForkSafeLock()
+_RESULTS = (Tensor, *SYMBOLIC)
 
 
 @dataclass(frozen=True)
@@ -37,62 +43,120 @@ class Capture:
     accepts: Callable[[Sequence[Tensor]], bool]
     #: The graph's results in the structure that the module returns.
     assemble: Callable[[Sequence[Any]], Any]
+    #: Whether the graph is right only for inputs that are laid out as they were.
+    minds_layout: bool
 
 
 def with_tensors(call: Call, tensors: Sequence[Tensor]) -> Call:
+    """A copy of `call` with other tensors, given in the order of `trees.signature`."""
     remaining = iter(tensors)
     return trees.map_tensors(lambda _: next(remaining), call, fresh=True)  # type: ignore[no-any-return]
 
 
-class _Flat(nn.Module):
-    def __init__(self, inner: nn.Module, call: Call, template: list[Any]) -> None:
-        super().__init__()
-        self.inner = inner
-        # Closures, so that export neither inspects nor restores what they hold.
-        self.structure: Callable[[list[Tensor]], Call] = lambda tensors: with_tensors(call, tensors)
-        self.remember: Callable[[Any], None] = lambda output: template.append(output)
-
-    def forward(self, tensors: list[Tensor]) -> list[Any]:
-        args, kwargs = self.structure(tensors)
-        output = self.inner(*args, **kwargs)
-        self.remember(output)
-        return [part for part in trees.parts(output) if isinstance(part, _RESULTS)]
-
-
 def capture(
-    module: nn.Module,
+    seen: Observation,
     call: Call,
-    tensors: Sequence[Tensor],
     dynamic: Sequence[Collection[int]],
     *,
     path: str,
     kept: Collection[str],
     device: torch.device,
 ) -> Capture:
-    """Export `module`, which is changed while this runs. `dynamic` lists each tensor's free dimensions."""
-    traced: list[Any] = []
-    sizes = [[dict.fromkeys(dims, Dim.AUTO) for dims in dynamic]] if any(dynamic) else None
-    examples = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
-    with _EXPORTING, _torch.quick_quiet_tracing(), warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-        warnings.simplefilter("ignore")
+    """Trace the module that was observed on `call`. `dynamic` lists the free dimensions of each tensor."""
+    module, recorder = copy_module_tree(seen.module), Recorder(path, kept)
+    blank_padding(module)
+    _note_module_calls(module, recorder)
+    weights = (*module.named_parameters(), *module.named_buffers())
+    tracer = Tracer(recorder, {id(tensor): name for name, tensor in weights})
+    snapshot = Snapshot(module, seen.code)
+    with TRACING, _leaving_no_fakes(snapshot), _quietly():
         try:
-            # With autocast on, blocks that turn it off are recorded even if they first ask whether it is on.
-            with Autocast(device.type, torch.float32):
-                flat = _Flat(module, call, traced)
-                program = torch.export.export(flat, (examples,), dynamic_shapes=sizes, strict=False)
-            graph = _flatten(program, path, kept)
-            if not remove_inplace(graph):
-                graph = _flatten(functionalized(program), path, kept)
+            examples = trees.tensors_of(call)
+            inputs: dict[int, Tensor] = {}
+            for index, example in enumerate(examples):
+                inputs.setdefault(id(example), tracer.input(example, index, dynamic[index]))
+            args, kwargs = with_tensors(call, [inputs[id(example)] for example in examples])
+            # With autocast on, blocks that turn it off are seen even if they first ask whether it is on.
+            with Autocast(device.type, torch.float32), _torch.whole_operators():  # noqa: SIM117
+                with CallConditions(tracer, device.type), tracer:
+                    output = module(*args, **kwargs)
+            if tracer.failure is not None:
+                raise tracer.failure
+            _require_plain(output)
+            results = [part for part in trees.parts(output) if isinstance(part, _RESULTS)]
+            graph = recorder.finish(list(map(tracer.current, results)))
         except CaptureError:
             raise
         except Exception as error:
-            branches = "DataDependent" in type(error).__name__ or "data-dependent" in str(error)
-            reason = "it branches on a tensor's value" if branches else f"export failed with {brief(error)}"
+            branches = "DataDependent" in type(error).__name__
+            reason = "it branches on a tensor's value" if branches else f"tracing failed with {brief(error)}"
             raise CaptureError(reason) from error
-    if any(calls(node, aten.as_strided, aten.as_strided_scatter) for node in graph.nodes):
-        raise CaptureError("it reads memory by strides")
     fakes = [node.meta["val"] for node in graph.nodes if "input" in node.meta]
-    return Capture(graph, _torch.size_guard(fakes), _assembler(traced[0]))
+    return Capture(graph, _torch.size_guard(fakes), _assembler(output), tracer.minds_layout)
+
+
+def _note_module_calls(root: nn.Module, recorder: Recorder) -> None:
+    calls = count()
+
+    def noted(path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        recorder.stack.append((f"{path}@{next(calls)}", path))
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            recorder.stack.pop()
+
+    for path, module in python_modules(root, recorder.path).items():
+        if module is not root:
+            wrapper = partial(noted, path, current_forward(module))
+            vars(wrapper)["__wrapped__"] = module.forward
+            install(module, "forward", wrapper)
+
+
+@contextmanager
+def _leaving_no_fakes(snapshot: Snapshot) -> Iterator[None]:
+    """Code may store a tensor while it is traced, though it stored none when it ran."""
+    misses = [cache.cache_info().misses for cache in snapshot.caches]
+    try:
+        yield
+    finally:
+        for cache, before in zip(snapshot.caches, misses, strict=True):
+            if cache.cache_info().misses != before:
+                cache.cache_clear()
+        for change in snapshot.changes():
+            parts = trees.parts(change.target)
+            if any(isinstance(part, _RESULTS) and type(part) not in (Tensor, nn.Parameter) for part in parts):
+                change.undo()
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """torch logs each failure to trace, which the notes already say. Other threads' records pass."""
+    tracing = threading.get_ident()
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != tracing
+
+    names = (
+        "torch._subclasses.fake_tensor",
+        "torch.fx.experimental.symbolic_shapes",
+        "torch.fx.experimental.recording",
+    )
+    for name in names:
+        logging.getLogger(name).addFilter(from_another_thread)
+    try:
+        yield
+    finally:
+        for name in names:
+            logging.getLogger(name).removeFilter(from_another_thread)
+
+
+def _require_plain(output: Any) -> None:
+    """Each call gets a copy of the traced output, so that must hold nothing that a copy would share."""
+    for part in trees.parts(output):
+        if isinstance(part, FunctionType) and not (part.__closure__ or part.__defaults__):
+            continue
+        if not (isinstance(part, (*_RESULTS, *trees.PLAIN, type)) or trees.can_rebuild(part)):
+            raise CaptureError(f"it returns a {type(part).__name__}")
 
 
 def _assembler(traced: Any) -> Callable[[Sequence[Any]], Any]:
@@ -105,59 +169,3 @@ def _assembler(traced: Any) -> Callable[[Sequence[Any]], Any]:
         return trees.map_tensors(lambda _: next(remaining), template, fresh=True)
 
     return assemble
-
-
-def _flatten(program: ExportedProgram, path: str, kept: Collection[str]) -> Graph:
-    """A copy of the program's graph, with weights bound and blocks under a context manager inlined."""
-    if any(spec.kind != OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-        raise CaptureError("it writes to its inputs or its own tensors")
-    graph = Graph()
-    weights = {**program.state_dict, **program.constants}
-    sources = []
-    count = 0
-    for spec, old in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
-        node = graph.placeholder(old.name)
-        node.meta.update(val=old.meta.get("val"), module=path, kept=path in kept)
-        if spec.kind == InputKind.USER_INPUT:
-            node.meta["input"] = count
-            count += 1
-        elif isinstance(weight := weights.get(str(spec.target)), Tensor):
-            # A name identifies a weight from one export to the next; a literal tensor has none.
-            stored = spec.kind != InputKind.CONSTANT_TENSOR
-            node.meta.update(weight=weight.detach(), constant=True, name=spec.target if stored else None)
-        else:
-            raise CaptureError("it holds an object that is not a tensor")
-        sources.append(node)
-
-    def inline(owner: GraphModule, inputs: Sequence[Any], in_fp32: bool) -> Any:
-        copies: dict[Node, Any] = dict(zip(owner.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for old in owner.graph.nodes:
-            args = torch.fx.map_arg(operands(old), copies.__getitem__)
-            name = getattr(old.target, "__name__", "")
-            if old.op == "output":
-                return args[0]
-            if old.op == "get_attr":
-                copies[old] = operator.attrgetter(old.target)(owner)
-            elif name == "wrap_with_set_grad_enabled":
-                copies[old] = inline(args[1], args[2:], in_fp32)
-            elif name == "wrap_with_autocast" and not args[2]:
-                copies[old] = inline(args[4], args[5:], True)
-            elif _torch.is_higher_order(old.target):
-                raise CaptureError(f"it uses {'its own autocast' if 'autocast' in name else name}")
-            elif old.target is operator.getitem and not isinstance(args[0], Node):
-                copies[old] = args[0][args[1]]
-            elif old.op == "call_function":
-                copies[old] = node = graph.node_copy(old, copies.__getitem__)
-                frames = old.meta.get("nn_module_stack", {}).items()
-                stack = [(key, _join(path, inner)) for key, (inner, _) in frames if "." in inner]
-                modules = [path, *(module for _, module in stack)]
-                node.meta = {"val": old.meta.get("val"), "module": modules[-1], "stack": stack}
-                node.meta["kept"] = in_fp32 or any(module in kept for module in modules)
-        raise AssertionError("The graph has no output.")
-
-    graph.output(list(inline(program.graph_module, sources, False)))
-    return graph
-
-
-def _join(path: str, inner: str) -> str:
-    return ".".join(filter(None, [path, inner.partition(".")[2]]))

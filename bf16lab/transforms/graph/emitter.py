@@ -39,11 +39,14 @@ class Constant:
     dtype: torch.dtype | None
     #: Whether it derives from a parameter or buffer, and so is converted by a full cast.
     stored: bool
+    #: The constant that it is a converted or packed form of.
+    origin: "Constant | None" = None
 
     def then(
         self, step: Hashable, function: Callable[[Any], Any], dtype: torch.dtype | None = None
     ) -> "Constant":
-        return Constant((step, self.key), lambda: function(self.compute()), dtype or self.dtype, self.stored)
+        key, origin = (step, self.key), self.origin or self
+        return Constant(key, lambda: function(self.compute()), dtype or self.dtype, self.stored, origin)
 
 
 Operand = Value | Constant
@@ -60,7 +63,9 @@ def operands_in(arguments: Any) -> list[Operand]:
 
 
 class Emitter:
-    def __init__(self, store: dict[Hashable, Any]) -> None:
+    def __init__(self, store: dict[Hashable, Any], *, tracks_finite: bool) -> None:
+        #: Whether any kernel needs to know which constants are finite.
+        self.tracks_finite = tracks_finite
         #: Computed constants, shared by all graphs of one module.
         self.store = store
         self.graph = Graph()
@@ -82,8 +87,19 @@ class Emitter:
                     Tensor.detach, operand.compute()
                 )  # No view keeps its base.
             node = self.graph.create_node("get_attr", f"constant_{len(self.constants)}")
-            self.constants[operand.key] = Value(node, self.store[operand.key], finite=True)
+            self.constants[operand.key] = Value(node, self.store[operand.key], self.is_finite(operand))
         return self.constants[operand.key]
+
+    def is_finite(self, operand: Operand) -> bool:
+        """Whether an operand is known to hold no NaN or inf."""
+        if isinstance(operand, Value):
+            return operand.finite
+        origin = operand.origin or operand
+        key = "finite", origin.key
+        if self.tracks_finite and key not in self.store:
+            tensors = trees.tensors_of(origin.compute())
+            self.store[key] = all(bool(tensor.sum().isfinite()) for tensor in tensors)
+        return bool(self.store.get(key))
 
     def results(self, arguments: Any) -> Any:
         return each_operand(lambda operand: self.resolve(operand).result, arguments)

@@ -15,6 +15,7 @@ from bf16lab.transforms.graph import contest, ops
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value
 from bf16lab.transforms.graph.nodes import calls, leave, traced
 from bf16lab.transforms.layout import channels_last_format
+from bf16lab.transforms.sharing import lazy_copy
 
 #: Activations whose fused form can turn NaN into a number.
 _HIDE_NAN = ("relu", "hardtanh", "hardsigmoid", "sigmoid", "tanh")
@@ -50,6 +51,12 @@ class Layer:
             leave(self.node, reason)
 
 
+def may_hide_nan(node: Node) -> bool:
+    """Whether a conv or linear may get a kernel that is right for finite values only."""
+    activation: Any = node.kwargs.get("activation") or ops.NO_ACTIVATION
+    return activation[0] in _HIDE_NAN or "pair_groups" in node.meta.get("fired", [])
+
+
 def lower_layer(emit: Emitter, layer: Layer) -> Value:
     x = layer.x.result
     reason = _onednn.why_unavailable(x.device, x.dtype)
@@ -77,13 +84,19 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
         layer.withdraw("a fused add needs channels_last or a prepacked weight", *adds, *activates)
     if layer.activation and layer.activation[0] in _HIDE_NAN and x.dtype == torch.float16:
         layer.withdraw("a fused activation would hide an FP16 overflow", *activates)
+    finite_weights = all(emit.is_finite(part) for part in (layer.weight, layer.bias) if part is not None)
+    if layer.activation and layer.activation[0] in _HIDE_NAN and not finite_weights:
+        layer.withdraw("a fused activation would hide the NaN or inf in its weights", *activates)
     if not isinstance(layer.weight, Constant):
         layer.withdraw('casting="autocast" converts the weight on each call', "prepack_weights")
 
     residual = layer.residual if any(map(layer.has, adds)) else None
     activation = layer.activation if any(map(layer.has, activates)) else None
     sources = [emit.resolve(source) for source in (layer.x, residual) if source is not None]
-    if activation and activation[0] in _HIDE_NAN:
+    if layer.has("pair_groups"):
+        _try_pairs(layer)
+    # In paired groups, a NaN in one would reach the other.
+    if layer.has("pair_groups") or (activation and activation[0] in _HIDE_NAN):
         for source in (source for source in sources if not source.finite):
             emit.call(ops.require_finite, source).node.meta["title"] = "NaN check"
             source.finite = True
@@ -92,7 +105,7 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
     result.node.meta["title"] = "+".join(["conv" if layer.is_conv else "linear", *epilogue])
     if layer.is_conv and not layer.has("channels_last"):
         result = emit.call("contiguous", result)
-    result.finite = all(source.finite for source in sources)
+    result.finite = finite_weights and all(source.finite for source in sources)
     layer.residual = None if residual is not None else layer.residual
     layer.activation = None if activation else layer.activation
     return _unfused(emit, result, layer)
@@ -152,7 +165,7 @@ def _linear(emit: Emitter, layer: Layer, residual: Operand | None, activation: o
     weight, bias = _dense(layer.weight), _dense(layer.bias)
     if isinstance(weight, Constant) and _packs(layer):
         rows = math.prod(layer.x.result.shape[:-1])
-        weight = weight.then("packed", lambda dense: _onednn.operator("pack_linear")(dense, rows))
+        weight = weight.then("packed", lambda dense: _onednn.operator("pack_linear")(lazy_copy(dense), rows))
     if residual is not None:
         return emit.call(_onednn.operator("linear_add"), layer.x, residual, weight, bias, "add")
     name, scalars, algorithm = activation
@@ -160,14 +173,14 @@ def _linear(emit: Emitter, layer: Layer, residual: Operand | None, activation: o
 
 
 def _conv(emit: Emitter, layer: Layer, residual: Operand | None, activation: ops.Activation) -> Value:
-    if layer.has("pair_groups"):
-        _try_pairs(layer)
     stride, padding, dilation, groups = layer.geometry
     geometry = padding, stride, dilation, groups
     weight, bias = layer.weight, _dense(layer.bias)
     if isinstance(weight, Constant) and _packs(layer):
         pack, size = _onednn.operator("pack_conv"), list(layer.x.result.shape)
-        weight = weight.then(("packed", repr(geometry)), lambda dense: pack(dense, *geometry, size))
+        weight = weight.then(
+            ("packed", repr(geometry)), lambda dense: pack(lazy_copy(dense), *geometry, size)
+        )
     name, scalars, algorithm = activation
     if residual is None:
         return emit.call(

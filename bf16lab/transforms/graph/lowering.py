@@ -1,5 +1,6 @@
 """From the proved FP32 graph to the one that runs: every cast explicit, every constant computed."""
 
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -15,7 +16,7 @@ from bf16lab.transforms.eager import Plan
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.attention import lower_attention
 from bf16lab.transforms.graph.emitter import Constant, Emitter, Operand, Value, each_operand, operands_in
-from bf16lab.transforms.graph.kernels import Layer, lower_layer
+from bf16lab.transforms.graph.kernels import Layer, lower_layer, may_hide_nan
 from bf16lab.transforms.graph.nodes import (
     aten,
     calls,
@@ -67,7 +68,8 @@ def lower(
 
 class _Lowering:
     def __init__(self, graph: Graph, plan: Plan, store: dict[Hashable, Any]) -> None:
-        self.graph, self.plan, self.emit = graph, plan, Emitter(store)
+        self.graph, self.plan = graph, plan
+        self.emit = Emitter(store, tracks_finite=any(map(may_hide_nan, find(graph, ops.conv, ops.linear))))
         self.values: dict[Node, Operand] = {}
         self.has_1d_conv = any(traced(node).ndim == 3 for node in find(graph, ops.conv))
         self.rounded = _rounded_by_every_reader(graph) if plan.low else set()
@@ -134,7 +136,7 @@ class _Lowering:
         if calls(node, lookup_across):
             stored_low = low if self.plan.full or (once and node in self.rounded) else None
             result = self.emit.call(merged_lookup, _joined(args[0], stored_low or torch.float32), *args[1:])
-            result.finite = True
+            result.finite = all(map(self.emit.is_finite, args[0]))
             return result
         if _is_upcast(node) and (args[0].dtype == torch.float32 or node in self.rounded):
             return args[0]  # type: ignore[no-any-return]
@@ -176,7 +178,10 @@ class _Lowering:
         result = self.emit.call(direct or node.target, *args, **kwargs)
         sources = [self.emit.resolve(operand) for operand in operands_in((args, kwargs))]
         floats = [source for source in sources if source.dtype is not None and source.dtype.is_floating_point]
-        result.finite = calls(node, *_KEEP_FINITE) and all(source.finite for source in floats)
+        numbers_finite = all(math.isfinite(arg) for arg in args if isinstance(arg, float))
+        result.finite = (
+            calls(node, *_KEEP_FINITE) and numbers_finite and all(source.finite for source in floats)
+        )
         if node.meta.get("keeps_dtype") and result.dtype == torch.float32:
             return self.emit.cast(result, args[0].dtype)
         return result
@@ -235,7 +240,7 @@ def _joined(tables: list[Constant], dtype: torch.dtype) -> Constant:
 
 
 def _constant(node: Node, args: Any, kwargs: Any) -> Constant:
-    """A constant's key spells out how it is computed, so another export of the model finds it again."""
+    """A constant's key spells out how it is computed, so another trace of the model finds it again."""
     sources = [operand for operand in operands_in((args, kwargs)) if isinstance(operand, Constant)]
     dtype = getattr(traced(node), "dtype", None)
     key: Hashable

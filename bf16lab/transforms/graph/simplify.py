@@ -58,6 +58,19 @@ def simplify(graph: Graph) -> None:
     graph.eliminate_dead_code()
 
 
+def restore_layouts(graph: Graph) -> None:
+    """Make each result contiguous where the module's own is. The eager code around a graph may count on that."""
+    output = graph.output_node()
+    for result in output.all_input_nodes:
+        fake = traced(result)
+        if isinstance(fake, torch.Tensor) and fake.ndim > 2 and known_contiguous(fake):
+            dense = insert(output, aten.contiguous.default, result, val=fake)
+            dense.meta.update(
+                module=result.meta["module"], kept=result.meta["kept"], stack=[], constant=False
+            )
+            output.replace_input_with(result, dense)
+
+
 def _is_identity(node: Node) -> bool:
     if calls(node, aten.alias, aten.detach):
         return True

@@ -11,9 +11,9 @@ from bf16lab import _torch, hardware
 from bf16lab.recipe import TRAINING_BF16, Recipe, why_not_for_training
 from bf16lab.transforms.boundary import INFERENCE_ONLY
 from bf16lab.transforms.eager import plan_for
+from bf16lab.transforms.installing import INSTALLED
 from bf16lab.transforms.training.stepping import parameters_of
 from bf16lab.transforms.training.trained import Trained, trained_state
-from bf16lab.transforms.twin import INSTALLED
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizer = TypeVar("Optimizer", bound=optim.Optimizer)

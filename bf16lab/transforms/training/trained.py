@@ -18,13 +18,14 @@ from bf16lab.transforms import compiled
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_output
 from bf16lab.transforms.eager import Plan, operand_ids
+from bf16lab.transforms.inspection import own_tensors, python_modules
+from bf16lab.transforms.installing import INSTALLED, install, without_installed
 from bf16lab.transforms.layout import ChannelsLast, channels_last_format
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.training.scaling import LossScale, Scaled
 from bf16lab.transforms.training.shortcuts import Shortcuts
 from bf16lab.transforms.training.stepping import Stepper, parameters_of
 from bf16lab.transforms.training.weights import Weight
-from bf16lab.transforms.twin import INSTALLED, install, own_tensors, python_modules, without_installed
 
 _STATE = "_bf16lab_trained"
 
