@@ -237,3 +237,41 @@ def compiler_counts() -> tuple[int, int]:
 
     breaks = sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
     return int(counters["stats"]["unique_graphs"]), breaks
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, under which tensors carry more than values."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def outside_transforms() -> AbstractContextManager[None]:
+    """Inside, operators make plain tensors, even under `torch.func`."""
+    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return]
+
+
+def in_custom_function() -> bool:
+    """Whether this is the forward of an `autograd.Function`, such as a reentrant checkpoint."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Call this when the running backward ends. If that raises, the callback is dropped instead."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_number() -> int:
+    """What tells the running backward from every other."""
+    return torch._C._current_graph_task_id()
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
+def script_callables() -> list[Any]:
+    """The classes of TorchScript's functions and methods, where this torch has them."""
+    return [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]

@@ -22,6 +22,11 @@ def _restricted_runtime() -> Any:
     return runtime if limited or runtime.omp_get_dynamic() else None
 
 
+def is_restricted() -> bool:
+    """Whether the environment lets OpenMP start fewer threads than it is asked for."""
+    return _restricted_runtime() is not None
+
+
 def usable_threads(wanted: int) -> int:
     """How many of `wanted` threads OpenMP is allowed to start."""
     runtime = _restricted_runtime()

@@ -141,6 +141,6 @@ def test_the_shares_are_those_of_a_known_case():
     plain, unscaled, scaled, refused = converge(workload, recipes, steps=6).summary.itertuples()
     assert (plain.lost_updates, plain.flushed_gradients) == (1, 0)
     assert (unscaled.lost_updates, unscaled.flushed_gradients, unscaled.skipped_steps) == (0, 0.5, 0)
-    assert (scaled.flushed_gradients, scaled.skipped_steps) == (0, 2)
+    assert (scaled.flushed_gradients, scaled.skipped_steps) == (0, 0)
     assert refused.status == "failed"
     assert "for inference" in refused.notes

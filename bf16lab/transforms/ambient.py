@@ -14,10 +14,13 @@ from torch import nn
 
 from bf16lab import _torch
 from bf16lab.modes import LOW_DTYPES, Autocast, precision_is_set
+from bf16lab.openmp import FullTeams, is_restricted
 from bf16lab.transforms import scripted
+from bf16lab.transforms.backward import cover_backward
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, widened_output
-from bf16lab.transforms.layout import ChannelsLast
+from bf16lab.transforms.operators import OperatorMode
+from bf16lab.transforms.relayout import restore_all
 from bf16lab.transforms.twin import native_dtype
 
 
@@ -49,19 +52,24 @@ def enable_auto_mixed_precision(
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     low = _Switch.dtype
-    if low is None or torch.compiler.is_compiling() or precision_is_set():
+    # A trace records the FP32 model. The switch applies when that is called.
+    if low is None or torch.compiler.is_compiling() or precision_is_set() or torch.jit.is_tracing():
         return _Switch.plain_call(module, *args, **kwargs)
     forward: Forward = partial(_Switch.plain_call, module)
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
         return forward(*args, **kwargs)
+    mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
     if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
-        with Autocast("cpu", low), ChannelsLast():  # Checkpointing runs a part again.
+        with Autocast("cpu", low), mode:  # Checkpointing runs a part again.
             return forward(*args, **kwargs)
-    opaque = isinstance(module, torch.jit.ScriptModule) or _torch.uncompiled(module) is not module
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_scripted:
         forward = scripted.frozen_forward(module, forward, low)
-    with Autocast("cpu", low), nullcontext() if opaque else ChannelsLast():
+    with FullTeams(), Autocast("cpu", low), nullcontext() if is_scripted else mode:
         output = forward(*args, **kwargs)
-    if next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low:
-        return output
-    return widened_output(output, (args, kwargs), low, relaid=True)
+    restore_all(output)
+    if not (next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low):
+        output = widened_output(output, (args, kwargs), low, relaid=False)
+    if mode.recomputes or is_restricted():
+        cover_backward(output, first_node, [FullTeams], mode)
+    return output

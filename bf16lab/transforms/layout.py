@@ -6,10 +6,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_SPATIAL_RANK = {
-    getattr(torch, f"{name}{rank}d"): rank + 2 for name in ("conv", "conv_transpose") for rank in (2, 3)
-}
-
 
 def channels_last_format(tensor: Tensor) -> torch.memory_format:
     """The channels-last format for a tensor's rank, where there is one."""
@@ -20,6 +16,19 @@ def is_channels_last(tensor: Tensor) -> bool:
     """Also true of a slice or flattened view of such a tensor: its second dimension is the innermost."""
     plain = tensor.layout == torch.strided and not tensor.is_nested
     return plain and tensor.ndim > 2 and tensor.stride(1) == 1 and not tensor.is_contiguous()
+
+
+def suggests_channels_last(tensor: Tensor) -> bool:
+    """Whether a conv that reads this tensor gives a channels-last result. This is PyTorch's own rule."""
+    strides, sizes = tensor.stride(), tensor.shape
+    if len(sizes) not in (4, 5) or strides[1] == 0:
+        return False
+    least = strides[1]
+    for dim in range(len(sizes) - 1, 1, -1):
+        if strides[dim] < least:
+            return False
+        least = strides[dim] * sizes[dim]
+    return strides[0] >= least and least != strides[1]
 
 
 def is_view_error(error: BaseException) -> bool:
@@ -40,18 +49,3 @@ class ContiguousViews(TorchFunctionMode):
         # Changing the tensor itself keeps writes through the view visible in it.
         args[0].data = args[0].contiguous()
         return func(*args, **(kwargs or {}))
-
-
-class ChannelsLast(ContiguousViews):
-    """Also gives each conv a channels-last input, so that no weight has to change its layout."""
-
-    def __init__(self, enabled: bool = True) -> None:
-        super().__init__()
-        self.enabled = enabled
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in _SPATIAL_RANK and self.enabled and args and args[0].ndim == _SPATIAL_RANK[func]:
-            args = args[0].to(memory_format=channels_last_format(args[0])), *args[1:]
-        return super().__torch_function__(func, types, args, kwargs)

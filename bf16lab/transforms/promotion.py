@@ -6,49 +6,126 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from bf16lab import trees
+from bf16lab import _torch
 
-_FLOATS = {torch.float32, torch.bfloat16, torch.float16}
+_LOW = (torch.bfloat16, torch.float16)
+_FLOATS = (torch.float32, *_LOW)
 _WORDS = ("dtype", "type", "bfloat16", "half")
+_HAS_WRITES = "_bf16lab_has_writes"
+
+#: Operators that put one tensor's values into another, and refuse to convert them.
+WRITE_NAMES = (
+    *("index_add", "index_copy", "index_put", "index_reduce", "masked_scatter", "put"),
+    *("scatter", "scatter_add", "scatter_reduce", "lerp"),
+)
+_IN_PLACE_WRITES = {Tensor.__setitem__, *(getattr(Tensor, f"{name}_") for name in WRITE_NAMES)}
+_WRITES = {*_IN_PLACE_WRITES, *(getattr(owner, name) for owner in (torch, Tensor) for name in WRITE_NAMES)}
 
 
 def is_dtype_error(error: BaseException) -> bool:
     """Whether an operator may have refused its arguments for their dtypes. PyTorch has no class for that."""
-    return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _WORDS)
+    refusal = isinstance(error, (RuntimeError, ValueError))
+    return refusal and any(word in str(error).lower() for word in _WORDS)
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The tensor that a function writes to, if any."""
-    name = getattr(func, "__name__", "")
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+def tensors_in(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors among an operator's arguments, also those in lists."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value, {})
+    return found
+
+
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What an operator writes to: a tensor, a list of them, or None."""
+    if func in _IN_PLACE_WRITES:
+        return args[0]
+    if func in _WRITES:
+        return kwargs.get("out")
+    name = getattr(func, "__name__", "").partition(".")[0]
+    in_place = name.endswith("_") and not name.endswith("__")
     return args[0] if in_place and args else kwargs.get("out")
 
 
+def _in_one_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    targets = tensors_in([written_by(func, args, kwargs)], {})
+    dtype = targets[0].dtype if targets and targets[0].dtype in _FLOATS else torch.float32
+
+    def promoted(tensor: Tensor) -> Tensor:
+        # A write to a converted copy would be lost.
+        convertible = tensor.dtype in _FLOATS and not any(tensor is target for target in targets)
+        return tensor.to(dtype) if convertible else tensor
+
+    args, kwargs = _torch.traceable_map(promoted, (args, kwargs))
+    with torch.autocast(tensors_in(args, kwargs)[0].device.type, enabled=False):
+        return func(*args, **kwargs)
+
+
+def is_scripted(func: Any) -> bool:
+    """Whether this is a TorchScript function or method, inside which no function mode sees anything."""
+    return type(func).__name__ in ("ScriptMethod", "ScriptFunction")
+
+
+def _script_has_writes(func: Any) -> bool:
+    if _HAS_WRITES not in vars(func):
+        graph = str(func.inlined_graph)
+        found = any(f"aten::{name}{end}(" in graph for name in WRITE_NAMES for end in ("", "_"))
+        setattr(func, _HAS_WRITES, found)
+    return bool(getattr(func, _HAS_WRITES))
+
+
+def call_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `func` with autocast off and FP32 arguments. What it writes to one reaches the caller's tensor."""
+    tensors = tensors_in(args, kwargs)
+    grad_enabled = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):  # So that writes are counted.
+        wide = {id(tensor): tensor.float() for tensor in tensors if tensor.dtype in _LOW}
+    versions = {key: _torch.version(copy) for key, copy in wide.items()}
+    args, kwargs = _torch.traceable_map(lambda tensor: wide.get(id(tensor), tensor), (args, kwargs))
+    with torch.autocast(tensors[0].device.type if tensors else "cpu", enabled=False):
+        result = func(*args, **kwargs)
+    for tensor in tensors:
+        if id(tensor) in wide and _torch.version(wide[id(tensor)]) != versions[id(tensor)]:
+            tensor.copy_(wide[id(tensor)])
+    return result
+
+
+def call_promoting(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator as `MixedDtypes` does."""
+    # The common ones are converted beforehand, since torch.compile cannot catch an operator's error.
+    if func in _WRITES and len({t.dtype for t in tensors_in(args, kwargs) if t.dtype in _FLOATS}) > 1:
+        return _in_one_dtype(func, args, kwargs)
+    if not torch.compiler.is_dynamo_compiling() and is_scripted(func) and _script_has_writes(func):
+        return call_in_fp32(func, args, kwargs)
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, ValueError) as error:
+        if is_scripted(func):  # It may be half done.
+            raise
+        lowered = any(tensor.dtype in _LOW for tensor in tensors_in(args, kwargs))
+        # A view of a converted copy would not be a view, and a backward may be half done.
+        name = getattr(func, "__name__", "")
+        if (
+            not lowered
+            or not is_dtype_error(error)
+            or name.startswith("view")
+            or name in ("backward", "grad")
+        ):
+            raise
+    return _in_one_dtype(func, args, kwargs)
+
+
 class MixedDtypes(TorchFunctionMode):
-    """Inside, a call such as `index_add_` that refuses a mix of float dtypes is made again with one dtype.
+    """Inside, a call such as `index_add_` that refuses 16 bits, or a mix of float dtypes, is made with one dtype.
 
     That is the dtype of the tensor that it writes to, and otherwise FP32. Operators check dtypes before
-    they write anything, so the second try is safe.
+    they write anything, so a second try is safe.
     """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        try:
-            return func(*args, **kwargs)
-        except RuntimeError as error:
-            dtypes = {tensor.dtype for tensor in trees.named_tensors((args, kwargs)).values()} & _FLOATS
-            if len(dtypes) < 2 or not is_dtype_error(error):
-                raise
-        written = _written(func, args, kwargs)
-        dtype = written.dtype if isinstance(written, Tensor) and written.dtype in _FLOATS else torch.float32
-
-        def promoted(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.dtype in _FLOATS else tensor
-
-        args, kwargs = trees.map_tensors(promoted, (args, kwargs))
-        with torch.autocast(
-            next(iter(trees.named_tensors((args, kwargs)).values())).device.type, enabled=False
-        ):
-            return func(*args, **kwargs)
+        return call_promoting(func, args, kwargs or {})

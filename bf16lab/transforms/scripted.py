@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from bf16lab import _torch, trees
 from bf16lab.modes import Autocast
 from bf16lab.transforms.casting import Forward
-from bf16lab.transforms.layout import channels_last_format
+from bf16lab.transforms.layout import channels_last_format, suggests_channels_last
+from bf16lab.transforms.operators import OperatorMode
+from bf16lab.transforms.promotion import WRITE_NAMES
+from bf16lab.transforms.relayout import LAYOUT_BLIND_NAMES
 
 _PRODUCTS = ("aten::linear", "aten::conv1d", "aten::conv2d", "aten::conv3d", "aten::_convolution")
+_QUESTIONS = ("aten::size", "aten::dim", "aten::numel", "prim::dtype", "prim::device")
 #: For each model, its fingerprint when it was frozen, and the copy if freezing worked.
 _FROZEN: WeakKeyDictionary[nn.Module, tuple[object, Any]] = WeakKeyDictionary()
 
@@ -26,6 +30,7 @@ def forget() -> None:
 
 def frozen_forward(model: nn.Module, plain: Forward, low: torch.dtype) -> Forward:
     """The frozen copy's forward where it gives the same answer, and otherwise `plain`."""
+    plain = partial(_promoting, plain)
     attributes = dict(_torch.scripted_attributes(model))
     modes = [value for path, value in attributes.items() if path.rpartition(".")[2] == "training"]
     made_for, frozen = _FROZEN.get(model, (None, None))
@@ -46,6 +51,11 @@ def frozen_forward(model: nn.Module, plain: Forward, low: torch.dtype) -> Forwar
         frozen = _freeze(model, tables, low)
         _FROZEN[model] = mark, frozen
     return plain if frozen is None else partial(_with_gradients, frozen.forward, plain, model, low)
+
+
+def _promoting(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with OperatorMode(channels_last=False):
+        return forward(*args, **kwargs)
 
 
 def _fingerprint(value: Any) -> object:
@@ -73,25 +83,85 @@ def _freeze(model: nn.Module, tables: list[str], low: torch.dtype) -> Any:
     if not kept <= set(tables):
         return None
     graph = frozen.graph
-    aliases = graph.alias_db()
-    views = [node for node in _nodes(graph) if node.kind() in ("aten::view", "aten::view_as")]
-    writers = [node for node in _nodes(graph) if node.kind().endswith("_") and node.inputsSize()]
-    # A reshape may copy, which only matters to a view that is written to.
-    relaid = not any(
-        writer.isAfter(view) and aliases.may_contain_alias(writer.inputsAt(0), view.output())
-        for view in views
-        for writer in writers
-    )
+    relaid = _hide_channels_last(graph)
     for node in list(_nodes(graph)):
         if node.kind() in _PRODUCTS:
             for index in (1, 2):
-                _convert_operand(graph, node, index, low, relaid)
-        elif relaid and node in views and node.inputsAt(1).type().kind() != "IntType":
-            reshape = graph.create(node.kind().replace("view", "reshape"), list(node.inputs()))
-            reshape.insertBefore(node)
-            node.output().replaceAllUsesWith(reshape.output())
-            node.destroy()
+                _convert_operand(graph, node, index, low, node.output().unique() in relaid)
+        elif _operator(node) in WRITE_NAMES:
+            _convert_sources(graph, node)
     return frozen
+
+
+def _operator(node: Any) -> str:
+    """A node's name, the same for an operator and its in-place form."""
+    return str(node.kind()).removeprefix("aten::").removesuffix("_")
+
+
+def _is_tensor(value: Any) -> bool:
+    return bool(value.type().kind() == "TensorType")
+
+
+def _hide_channels_last(graph: Any) -> set[int]:
+    """Choose the values that may be channels-last, and make each contiguous if any of its users could tell.
+
+    This is the rule of `relayout`, applied to a graph whose inputs are contiguous.
+    """
+    # The values that stock PyTorch would make contiguous.
+    known = {value.unique() for value in graph.inputs() if _is_tensor(value)}
+    # For those of them that may now be channels-last, the value that made their memory.
+    owners: dict[int, Any] = {}
+    blind_uses: set[tuple[int, Any]] = set()
+    for node in _nodes(graph):
+        if node.outputsSize() != 1:
+            continue
+        result = node.output()
+        operands = [v for v in node.inputs() if _is_tensor(v) or "Tensor" in str(v.type())]
+        if node.kind() == "prim::Constant" and isinstance(constant := result.toIValue(), Tensor):
+            if _is_contiguous(constant):
+                known.add(result.unique())
+        elif node.kind() in _QUESTIONS or (
+            _ignores_layout(node) and all(v.unique() in known for v in operands)
+        ):
+            known.add(result.unique())
+            blind_uses.update((value.unique(), node) for value in operands)
+            if node.kind().endswith("_"):
+                if operands[0].unique() in owners:
+                    owners[result.unique()] = owners[operands[0].unique()]
+            elif _is_tensor(result):
+                owners[result.unique()] = result
+    values = [v for node in _nodes(graph) for v in node.outputs() if v.unique() in owners]
+    seen = [v for v in values if any((v.unique(), use.user) not in blind_uses for use in v.uses())]
+    for owner in {owners[v.unique()].unique(): owners[v.unique()] for v in seen}.values():
+        with graph.insert_point_guard(owner.node()):
+            layout = graph.insertConstant(0)  # torch.contiguous_format
+        _follow_with(owner, graph.create("aten::contiguous", [owner, layout]))
+    return set(owners)
+
+
+def _follow_with(value: Any, node: Any) -> None:
+    node.insertAfter(value.node())
+    value.replaceAllUsesAfterNodeWith(node, node.output())
+
+
+def _ignores_layout(node: Any) -> bool:
+    if node.kind() == "prim::ListConstruct":
+        return all(use.user.kind() == "aten::cat" for use in node.output().uses())
+    return _operator(node) in LAYOUT_BLIND_NAMES or (node.kind() in _PRODUCTS and "conv" in node.kind())
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_nested
+    return plain and tensor.is_contiguous() and not suggests_channels_last(tensor)
+
+
+def _convert_sources(graph: Any, node: Any) -> None:
+    """Give the values that an operator such as `index_add_` writes the dtype of its target."""
+    for index, argument in enumerate(torch.parse_schema(node.schema()).arguments):
+        if argument.name in ("source", "src", "values", "end", "weight") and _is_tensor(node.inputsAt(index)):
+            cast = graph.create("aten::type_as", [node.inputsAt(index), node.inputsAt(0)])
+            cast.insertBefore(node)
+            node.replaceInput(index, cast.output())
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -113,9 +183,12 @@ def _with_gradients(
     fast: Forward, plain: Forward, model: nn.Module, low: torch.dtype, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Outside `no_grad`, a backward runs the original to get its gradients."""
+    inputs = trees.named_tensors((args, kwargs)).values()
+    if _torch.is_transforming() or not all(_is_contiguous(tensor) for tensor in inputs if tensor.ndim > 2):
+        return plain(*args, **kwargs)
     with torch.no_grad():
         output = fast(*args, **kwargs)
-    tensors = (*model.parameters(), *trees.named_tensors((args, kwargs)).values())
+    tensors = (*model.parameters(), *inputs)
     sources = [tensor for tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
     if not sources:
         return output

@@ -10,7 +10,8 @@ from torch import Tensor
 from bf16lab import _torch
 from bf16lab.modes import Autocast
 from bf16lab.transforms.graph.attention import prepared_mask
-from bf16lab.transforms.layout import ChannelsLast
+from bf16lab.transforms.operators import OperatorMode
+from bf16lab.transforms.relayout import Relaid, is_eager
 from bf16lab.transforms.training.interaction import gram, pairs
 
 #: A smaller tensor gets PyTorch's own dropout.
@@ -19,7 +20,7 @@ _LEVELS = 1 << 16
 
 
 def _suits(x: Any, p: Any) -> bool:
-    plain = type(x) is Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
+    plain = type(x) in (Tensor, Relaid) and x.is_cpu and x.layout == torch.strided and not x.is_nested
     return plain and x.dtype in (torch.float32, torch.bfloat16) and isinstance(p, float) and 0.01 <= p <= 0.99
 
 
@@ -28,7 +29,7 @@ def _dropped(x: Tensor, p: float) -> Tensor:
     dropped = round(p * _LEVELS)
     bits = torch.empty(-(-x.numel() // 4), dtype=torch.int64, device=x.device).random_(-(2**63), None)
     levels = bits.view(torch.int16)[: x.numel()].view(x.shape)
-    kept = torch.ge(levels, dropped - _LEVELS // 2, out=x.new_empty(x.shape))
+    kept = torch.ge(levels, dropped - _LEVELS // 2, out=torch.empty(x.shape, dtype=x.dtype, device=x.device))
     return (x * kept).mul_(_LEVELS / (_LEVELS - dropped))
 
 
@@ -72,7 +73,7 @@ _SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
 }
 
 
-class Shortcuts(ChannelsLast):
+class Shortcuts(OperatorMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -86,6 +87,8 @@ class Shortcuts(ChannelsLast):
 
 
 def _applies() -> bool:
-    """Checkpointed code runs again in backward, maybe outside this mode, and must do the same both times."""
+    """Checkpointed code runs again in backward, and must do the same both times."""
+    if not is_eager():
+        return False
     lowered = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
     return lowered and torch.is_grad_enabled() and not (_torch.in_backward() or _torch.saving_is_hooked())

@@ -1,21 +1,19 @@
 """Hooks around the step of the user's own optimizer, which schedulers go on driving."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, optim
-from torch.optim.sgd import sgd
 
 from bf16lab.modes import LOW_DTYPES
 from bf16lab.transforms.report import Optimization
-from bf16lab.transforms.training import halves
-from bf16lab.transforms.training.scaling import LossScale
+from bf16lab.transforms.training.scaling import LARGEST_SCALE, SMALLEST_SCALE, LossScale
 from bf16lab.transforms.training.weights import Weight
 
 _FUSED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
-_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _SAVED_SCALE = "loss_scale"
 
 
@@ -27,7 +25,7 @@ class Stepper:
     def __init__(
         self, optimizer: optim.Optimizer, report: Optimization, scale: LossScale | None, lossy: set[Tensor]
     ) -> None:
-        """`lossy` holds the plain parameters that are rounded after each step."""
+        """`lossy` holds the parameters that are rounded after each step."""
         self.report, self.scale, self.lossy = report, scale, lossy
         self.undo = ExitStack()
         optimizer.register_step_pre_hook(self.before)
@@ -41,26 +39,42 @@ class Stepper:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is not None:
             if type(optimizer) not in _FUSED:  # It may call the closure several times, as LBFGS does.
-                return None
+                return args[:1], {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
-        live = [weight for weight in parameters_of(optimizer) if weight.grad is not None]
-        if self.scale is not None and not self.scale.accepts(w.grad for w in live if w.grad is not None):
-            self.report.skipped_steps += 1
-            for weight in live:
-                self._hide(weight)
+        if self._overflowed(optimizer):
+            self._skip(optimizer)
             return args, kwargs
-        with torch.no_grad():
-            for group in optimizer.param_groups:
-                for weight in group["params"] if type(optimizer) is optim.SGD else ():
-                    if type(weight) is Weight and weight.apart and weight.grad is not None:
-                        _step_apart(weight, group, optimizer.state)
-                        self._hide(weight)
-                if self.report.recipe.update == "master" and _can_fuse(optimizer, group):
-                    self.undo.callback(group.update, fused=None)
-                    group["fused"] = True
+        for group in optimizer.param_groups:
+            if self.report.recipe.update == "master" and _can_fuse(optimizer, group):
+                self.undo.callback(group.update, fused=None)
+                group["fused"] = True
         return args, kwargs
+
+    def _overflowed(self, optimizer: optim.Optimizer) -> bool:
+        gradients = (weight.grad for weight in parameters_of(optimizer) if weight.grad is not None)
+        return self.scale is not None and not self.scale.accepts(gradients)
+
+    def _skip(self, optimizer: optim.Optimizer) -> None:
+        self.report.skipped_steps += 1
+        for weight in parameters_of(optimizer):
+            self._hide(weight)
+
+    def _evaluate(self, optimizer: optim.Optimizer, closure: Callable[[], Any]) -> Any:
+        """Call the closure in the middle of a step, again with a lower scale for as long as it overflows."""
+        if self.scale is None:
+            return closure()
+        loss, before = closure(), self.scale.scale
+        while self._overflowed(optimizer):
+            if self.scale.scale <= SMALLEST_SCALE:  # The scale was not the cause.
+                self.scale.scale = before
+                self.report.skipped_steps += 1
+                optimizer.zero_grad()
+                break
+            optimizer.zero_grad()
+            loss = closure()
+        return loss
 
     def _hide(self, weight: Tensor) -> None:
         """Every optimizer passes over a parameter that has no gradient."""
@@ -69,14 +83,13 @@ class Stepper:
 
     def after(self, optimizer: optim.Optimizer, *_: object) -> None:
         self.undo.close()
+        low = LOW_DTYPES[self.report.recipe.precision]
         for weight in parameters_of(optimizer):
-            if type(weight) is Weight:
-                weight.settle()
-            elif weight in self.lossy and weight.grad is not None:
+            if weight in self.lossy and weight.grad is not None:
                 rows = weight.grad.coalesce().indices()[0] if weight.grad.is_sparse else ...
-                weight.detach()[rows] = (
-                    weight.detach()[rows].to(LOW_DTYPES[self.report.recipe.precision]).float()
-                )
+                weight.detach()[rows] = weight.detach()[rows].to(low).float()
+            if type(weight) is Weight:
+                weight.refresh()
 
     def save_scale(self, _: optim.Optimizer, state: dict[str, Any]) -> None:
         assert self.scale is not None
@@ -84,26 +97,8 @@ class Stepper:
 
     def load_scale(self, _: optim.Optimizer, state: dict[str, Any]) -> None:
         assert self.scale is not None
-        self.scale.scale, self.scale.good_steps = state.get(_SAVED_SCALE, (self.scale.scale, 0))
-
-
-def _step_apart(weight: Weight, group: dict[str, Any], states: dict[Tensor, Any]) -> None:
-    """PyTorch's own SGD on a few rows at a time, so that the FP32 value never exists in full."""
-    assert weight.grad is not None
-    options = {name: group[name] for name in _SGD_OPTIONS}
-    velocity = states[weight].get("momentum_buffer") if group["momentum"] else None
-    first = velocity is None
-    if first and group["momentum"]:
-        velocity = states[weight]["momentum_buffer"] = torch.empty_like(weight.grad)
-    piece: Any
-    for piece in halves.pieces(weight.low, weight.rest, weight.grad, velocity):
-        low, rest, gradient, moving = piece
-        value = halves.join(low, rest, torch.empty_like(gradient))
-        made = [None if first else moving]
-        sgd([value], [gradient], made, foreach=False, **options)
-        if first and moving is not None:
-            moving.copy_(made[0])
-        halves.split_(value, low, rest)
+        scale, self.scale.good_steps = state.get(_SAVED_SCALE, (self.scale.scale, 0))
+        self.scale.scale = min(scale, LARGEST_SCALE)
 
 
 def _can_fuse(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:

@@ -1,10 +1,8 @@
 """What is installed on a model so that it trains in a recipe."""
 
 import threading
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -13,16 +11,20 @@ from torch import Tensor, nn, optim
 
 from bf16lab import _torch
 from bf16lab.modes import Autocast, Float32Math
+from bf16lab.openmp import FullTeams
 from bf16lab.recipe import Recipe
 from bf16lab.transforms import compiled
+from bf16lab.transforms.backward import Setting, cover_backward
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_output
 from bf16lab.transforms.eager import Plan, operand_ids
-from bf16lab.transforms.layout import ChannelsLast, channels_last_format
+from bf16lab.transforms.layout import channels_last_format
+from bf16lab.transforms.operators import OperatorMode
+from bf16lab.transforms.relayout import restore_all
 from bf16lab.transforms.report import Optimization
-from bf16lab.transforms.training.scaling import LossScale, Scaled
+from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 from bf16lab.transforms.training.shortcuts import Shortcuts
-from bf16lab.transforms.training.stepping import Stepper, parameters_of
+from bf16lab.transforms.training.stepping import Stepper
 from bf16lab.transforms.training.weights import Weight
 from bf16lab.transforms.twin import INSTALLED, install, own_tensors, python_modules, without_installed
 
@@ -42,27 +44,22 @@ class Trained:
         self.compiling = recipe.fusion == "compile"
         if self.compiling:
             compiled.require_backend(recipe.backend)
-        self.model, self.optimizers = model, WeakSet[optim.Optimizer]()
-        self.scale = (
-            LossScale(self._parameters) if recipe.precision == "fp16" and recipe.loss_scaling else None
-        )
+        self.optimizers = WeakSet[optim.Optimizer]()
+        self.scale = LossScale() if recipe.precision == "fp16" and recipe.loss_scaling else None
+        self.float32_math = partial(Float32Math, plan.device.type, recipe.precision == "tf32")
+        # OpenMP's settings are a thread's own, and another device's backward has its own thread.
+        self.backward_settings: list[Setting] = [self.float32_math]
+        if plan.device.type == "cpu":
+            self.backward_settings.append(FullTeams)
         self.inside: set[int] = set()  # The threads that are in a call.
         modules = python_modules(model)
         if any(w.is_floating_point() and w.dtype != torch.float32 for w in model.parameters()):
             model.float()
             self.report.note("The model arrived in 16 bits. It now has FP32 weights, and returns FP32.")
-        # Any function mode also turns off the attention fast path, which mishandles autocast.
-        attention = plan.low is not None and any(
-            isinstance(m, nn.MultiheadAttention) for m in modules.values()
-        )
-        spatial = plan.channels_last and any(weight.ndim > 3 for weight in model.parameters())
-        self.mode: Callable[[], Any] = nullcontext
-        shortcuts = plan.low is not None and any(
-            isinstance(m, (nn.Embedding, nn.EmbeddingBag, nn.Dropout)) for m in modules.values()
-        )
-        if (attention or spatial or shortcuts) and not self.compiling:
-            stock = recipe.casting == "autocast"
-            self.mode = partial(ChannelsLast if stock else Shortcuts, enabled=spatial)
+        spatial = any(weight.ndim > 3 for weight in model.parameters())
+        self.channels_last = plan.channels_last and spatial and not self.compiling
+        if plan.full and self.scale is not None:
+            self.report.note("Outputs stay FP32, as under precast: their gradients would underflow in FP16.")
         lowered = [module for path, module in modules.items() if path not in plan.kept]
         weights = {w for module in lowered for w in module.parameters(recurse=False) if plan.low is not None}
         weights -= {w for path in plan.kept for w in model.get_submodule(path).parameters(recurse=False)}
@@ -79,22 +76,30 @@ class Trained:
             entry.inner = compiled.CompiledForTraining(entry.inner, recipe.backend)
         self.call = torch.compiler.disable(self._call)
 
-    def _parameters(self) -> list[Tensor]:
-        return [*self.model.parameters(), *chain.from_iterable(map(parameters_of, self.optimizers))]
+    def _mode(self) -> OperatorMode | None:
+        plan = self.plan
+        if self.scale is not None:
+            return ScaledProducts(self.channels_last, self.scale, plan.device.type)
+        if plan.low is None:
+            return OperatorMode(channels_last=True) if self.channels_last else None
+        stock = plan.recipe.casting == "autocast" or self.compiling
+        return (OperatorMode if stock else Shortcuts)(self.channels_last)
 
     def _adopt(self, model: nn.Module, weights: set[nn.Parameter]) -> None:
         operands = operand_ids(model, self.plan, precast=True, relaid=False)
         for weight in weights:
             if id(weight) in operands and type(weight) is nn.Parameter and self.plan.low is not None:
                 layout = channels_last_format(weight) if self.plan.channels_last else torch.preserve_format
-                Weight.adopt(weight, self.plan.recipe.update, self.plan.low, layout)
+                if weight in self.lossy and weight.requires_grad:
+                    weight.detach().copy_(weight.detach().to(self.plan.low))
+                Weight.adopt(weight, self.plan.low, layout, keeps_copy=self.plan.recipe.update == "master")
 
     def _enclose(self, path: str, module: nn.Module) -> None:
         plan = self.plan
         kept = plan.low is not None and path in plan.kept
         if plan.low is not None and kept:
             install(module, "forward", in_fp32(module.forward, plan.low, plan.device.type))
-        elif plan.full and own_tensors(module):
+        elif plan.full and self.scale is None and own_tensors(module):
             install(module, "forward", partial(_with_low_output, module.forward, plan.low))
         if not path or (plan.recipe != Recipe() and not kept):
             install(module, "forward", TrainingEntry(module, self))
@@ -115,22 +120,23 @@ class Trained:
 
     def _call(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         plan, thread = self.plan, threading.get_ident()
-        device = plan.device.type
+        device, mode, first_node = plan.device.type, self._mode(), _torch.next_node_number()
         self.inside.add(thread)
         try:
             if _torch.in_backward() and torch.is_autocast_enabled(device):
-                with self.mode():  # Checkpointing runs a part again, and needs just what it gave before.
+                with (
+                    mode or nullcontext()
+                ):  # Checkpointing runs a part again, and needs just what it gave before.
                     return forward(*args, **kwargs)
-            with (
-                Float32Math(device, plan.recipe.precision == "tf32"),
-                Autocast(device, plan.low),
-                self.mode(),
-            ):
+            with FullTeams(), self.float32_math(), Autocast(device, plan.low), mode or nullcontext():
                 output = forward(*args, **kwargs)
-            output = widened_output(output, (args, kwargs), plan.low, relaid=plan.channels_last)
         finally:
             self.inside.discard(thread)
-        return output if self.scale is None else Scaled.mark(output, frozenset([self.scale]))
+        if self.channels_last:
+            restore_all(output)
+        output = widened_output(output, (args, kwargs), plan.low, relaid=False)
+        cover_backward(output, first_node, self.backward_settings, mode)
+        return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Parametrized modules copy their attributes themselves."""

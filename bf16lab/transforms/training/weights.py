@@ -1,7 +1,7 @@
-"""Parameters that look like FP32 from outside, and hand a 16-bit form to the matmuls and convs that read them."""
+"""FP32 parameters that hand a 16-bit copy to the matmuls and convs that read them."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,134 +9,118 @@ from torch import Tensor, nn
 
 from bf16lab import _torch
 from bf16lab.allocation import converted
-from bf16lab.recipe import Update
+from bf16lab.transforms.layout import suggests_channels_last
 from bf16lab.transforms.operands import BLIND, READERS
-from bf16lab.transforms.training import halves
+from bf16lab.transforms.promotion import tensors_in
+from bf16lab.transforms.relayout import CONV_RANKS, Relaid, is_eager
 
 
 class Weight(nn.Parameter):
     """The user's own parameter object, with its class changed. Optimizers and tied modules keep their reference.
 
-    Its value is in one of two states. *Whole*, it is in the parameter's own FP32 storage, and `low` is a
-    copy. *Apart*, it is `low` and `rest`, and the parameter holds one NaN. Anything but a matmul or conv
-    makes it whole and is taken for a write, since PyTorch does not count writes through `.data`.
+    Its own storage always holds its value, so every reader is right, also one that `__torch_function__`
+    never sees. Any use but a matmul or conv is taken for a write, since PyTorch does not count writes
+    through `.data`.
     """
 
-    update: Update
-    #: Made on first use.
-    low: Tensor | None
     low_dtype: torch.dtype
     low_layout: torch.memory_format
-    rest: Tensor | None
-    #: The FP32 strides while the weight is apart, and None while it is whole.
-    strides: tuple[int, ...] | None
-    stale: bool
-    #: The model itself reads the FP32 value, as a tied embedding does, so the weight stays whole.
-    pinned: bool
+    #: Whether the 16-bit copy is kept. If not, it lives only as long as a backward needs it.
+    keeps_copy: bool
+    low: Tensor | None
+    #: In place of `low` where that is not kept: a weak reference to its storage, and its strides.
+    lent: tuple[Callable[[], Any], tuple[int, ...]] | None
+    #: The parameter's version when the copy was made. None if it may have been written since.
+    low_version: int | None
 
     @classmethod
-    def adopt(cls, weight: Any, update: Update, dtype: torch.dtype, layout: torch.memory_format) -> None:
+    def adopt(cls, weight: Any, dtype: torch.dtype, layout: torch.memory_format, keeps_copy: bool) -> None:
         weight.__class__ = cls
-        weight.update, weight.low_dtype, weight.low_layout = update, dtype, layout
-        weight.low = weight.rest = weight.strides = None
-        weight.stale, weight.pinned = True, False
-        if update != "master":
-            weight.settle()
+        weight.low_dtype, weight.low_layout, weight.keeps_copy = dtype, layout, keeps_copy
+        weight.low = weight.lent = weight.low_version = None
 
-    @property
-    def apart(self) -> bool:
-        return self.strides is not None
-
-    def value(self) -> Tensor:
-        """The FP32 value, for reading. The weight stays as it is."""
+    def refresh(self) -> None:
+        """After a step: bring a kept copy up to date."""
+        self.low_version = None
         with _torch.plain_dispatch():
-            if self.strides is None or self.low is None:
-                return self.detach()
-            whole = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-            return halves.join(self.low, self.rest, whole)
+            if self.low is not None and self.dtype == torch.float32 and not self._can_change_unseen():
+                self._copy()
 
-    def make_whole(self) -> None:
-        self.stale = True
-        if self.apart:
-            with _torch.plain_dispatch(), torch.inference_mode(False):
-                self.data = self.value()
-            self.strides = self.rest = None
+    def _can_change_unseen(self) -> bool:
+        """Whether a view, another process or a NumPy array has the storage. The last makes it unresizable."""
+        shared = self.is_cpu and self.is_shared()
+        return shared or _torch.is_aliased(self) or not self.untyped_storage().resizable()
 
-    def settle(self) -> None:
-        """After a step: bring the 16-bit form up to date, and let go of the FP32 storage if the update allows."""
-        with _torch.plain_dispatch(), torch.no_grad():
-            if self.apart or self.dtype != torch.float32:
-                return
-            lossy = self.update == "plain" and self.requires_grad
-            # Whoever holds a view, such as a state dict, expects it to follow the weight.
-            if not (lossy or self.update == "split") or self.pinned or _torch.is_aliased(self):
-                if lossy:
-                    self.copy_(self.to(self.low_dtype))
-                if self.low is not None and not self.pinned:
-                    self._refresh()
-                return
-            self.rest = None if lossy else torch.empty_like(self, dtype=torch.int16)
-            halves.split_(self.detach().clone(), self._free_buffer(), self.rest)
-            self.strides = self.stride()
-            self.data = self.new_full((), math.nan).expand(self.shape)
-
-    def _free_buffer(self) -> Tensor:
-        """`low`, or a new one where a pending backward still needs it."""
-        low = self.low
-        if low is None or _torch.is_aliased(low) or (low.shape, low.device) != (self.shape, self.device):
-            with torch.inference_mode(False):
-                self.low = low = torch.empty_like(self, dtype=self.low_dtype, memory_format=self.low_layout)
+    def _copy(self) -> Tensor:
+        version = None if self._can_change_unseen() else _torch.version(self)
+        current, low = version is not None and version == self.low_version, self.low
+        if current and low is not None:
+            return low
+        with torch.inference_mode(False), torch.no_grad():
+            if current and self.lent is not None and (storage := self.lent[0]()) is not None:
+                return self.new_empty(0, dtype=self.low_dtype).set_(storage, 0, self.shape, self.lent[1])
+            # A pending backward may still need the old values.
+            if low is None or _torch.is_aliased(low) or (low.shape, low.device) != (self.shape, self.device):
+                low = converted(self.detach(), self.low_dtype, self.low_layout)
+            else:
+                low.copy_(self)
+        if self.keeps_copy:
+            self.low = low
+        else:
+            self.lent = weakref.ref(low.untyped_storage()), low.stride()
+        self.low_version = version
         return low
 
-    def _refresh(self) -> Tensor:
-        if self.low is None or (self.stale and not self.apart):
-            self._free_buffer().copy_(self.detach())
-            self.stale = _torch.is_aliased(self)  # A view can be written at any time.
-        assert self.low is not None
-        return self.low
-
-    def _operand(self) -> Tensor:
+    def lowered_for(self, func: Any, args: Any) -> Tensor | None:
+        """The 16-bit copy for this call of a matmul or conv. None if the call needs the weight itself."""
         device = self.device.type
         lower = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == self.low_dtype
-        if not lower or self.dtype != torch.float32:
-            self.make_whole()
-            return self
-        return _Lowered.apply(self, self._refresh())  # type: ignore[no-any-return,no-untyped-call]
+        if not (lower and func in READERS and self.dtype == torch.float32 and is_eager()):
+            return None
+        low = self._copy()
+        if func in CONV_RANKS and suggests_channels_last(low) and not suggests_channels_last(self):
+            # The copy's layout must not be what decides that of the result.
+            relaid = args and args[0].ndim == low.ndim and suggests_channels_last(args[0])
+            return low if relaid else low.clone(memory_format=torch.contiguous_format)
+        return low
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if len(types) > 1 and Relaid in types:
+            return NotImplemented
         with _torch.plain_dispatch():
             if func in BLIND:
                 return func(*args, **kwargs)
             if func in READERS and "out" not in kwargs:
-                args = [_as_operand(arg) for arg in args]
-                return func(*args, **{name: _as_operand(arg) for name, arg in kwargs.items()})
-            for weight in _weights_in((args, kwargs.values())):
-                weight.make_whole()
-                weight.pinned |= torch.is_grad_enabled() and torch.is_autocast_enabled(weight.device.type)
+                operands = [_as_operand(arg, func, args) for arg in args]
+                return func(*operands, **{name: _as_operand(arg, func, args) for name, arg in kwargs.items()})
+            for tensor in tensors_in(args, kwargs):
+                if type(tensor) is Weight:
+                    tensor.low_version = None
             return func(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter, (self.value(), self.requires_grad)
+        return nn.Parameter, (self.detach(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(self.value().clone(), self.requires_grad)
+        return nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
-def _as_operand(value: Any) -> Any:
-    return Weight._operand(value) if type(value) is Weight else value  # noqa: SLF001
+def _as_operand(value: Any, func: Any, args: Any) -> Any:
+    low = value.lowered_for(func, args) if type(value) is Weight else None
+    return value if low is None else _Lowered.apply(value, low)  # type: ignore[no-untyped-call]
 
 
-def _weights_in(groups: Iterable[Iterable[Any]]) -> Iterator[Weight]:
-    for group in groups:
-        for value in group:
-            if type(value) is Weight:
-                yield value
-            elif isinstance(value, (list, tuple)):
-                yield from _weights_in([value])
+def as_operands(func: Any, args: Any, tensors: list[Tensor]) -> list[Tensor]:
+    """The values that this call should read for `tensors`: a weight's 16-bit copy, where that will do."""
+    if torch.compiler.is_dynamo_compiling():
+        return [tensor.detach() for tensor in tensors]
+    with _torch.plain_dispatch():
+        lows = [t.lowered_for(func, args) if type(t) is Weight else None for t in tensors]
+        return [t.detach() if low is None else low for t, low in zip(tensors, lows, strict=True)]
 
 
 class _Lowered(torch.autograd.Function):
