@@ -275,3 +275,8 @@ def innermost_function_mode() -> object:
 def script_callables() -> list[Any]:
     """The classes of TorchScript's functions and methods, where this torch has them."""
     return [getattr(torch._C, name) for name in ("ScriptFunction", "ScriptMethod") if hasattr(torch._C, name)]
+
+
+def running_node() -> Any:
+    """The autograd node that this thread's backward is at."""
+    return torch._C._current_autograd_node()  # type: ignore[attr-defined]

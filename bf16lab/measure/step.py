@@ -13,6 +13,7 @@ from torch import Tensor, nn, optim
 
 from bf16lab import metrics, trees
 from bf16lab.modes import exact, synchronize
+from bf16lab.openmp import FullTeams
 from bf16lab.workloads import Batch
 
 PHASES = ("forward", "backward", "optimizer")
@@ -20,7 +21,7 @@ PHASES = ("forward", "backward", "optimizer")
 
 @contextmanager
 def training_conditions(device: torch.device, seed: int = 0) -> Iterator[None]:
-    with exact(device, seed), torch.enable_grad():
+    with exact(device, seed), FullTeams(), torch.enable_grad():
         yield
 
 

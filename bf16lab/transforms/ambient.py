@@ -5,7 +5,6 @@ and would leave autocast on for the rest of a notebook.
 """
 
 import threading
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -21,7 +20,11 @@ from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, widened_output
 from bf16lab.transforms.operators import OperatorMode
 from bf16lab.transforms.relayout import restore_all
+from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 from bf16lab.transforms.twin import native_dtype
+
+#: No optimizer skips a step here, so FP16 gradients are scaled with more room for their sums.
+_FIXED_SCALE = 2.0**4
 
 
 class _Switch:
@@ -58,18 +61,26 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     forward: Forward = partial(_Switch.plain_call, module)
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
         return forward(*args, **kwargs)
+    is_native = next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low
     mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    if low == torch.float16 and torch.is_grad_enabled() and not is_native:
+        mode = ScaledProducts(True, LossScale(_FIXED_SCALE), "cpu")
+    forward = partial(_in_mode, mode, forward)
     if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
-        with Autocast("cpu", low), mode:  # Checkpointing runs a part again.
+        with Autocast("cpu", low):  # Checkpointing runs a part again.
             return forward(*args, **kwargs)
-    if is_scripted:
+    if isinstance(module, torch.jit.ScriptModule):
         forward = scripted.frozen_forward(module, forward, low)
-    with FullTeams(), Autocast("cpu", low), nullcontext() if is_scripted else mode:
+    with FullTeams(), Autocast("cpu", low):
         output = forward(*args, **kwargs)
     restore_all(output)
-    if not (next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low):
+    if not is_native:
         output = widened_output(output, (args, kwargs), low, relaid=False)
     if mode.recomputes or is_restricted():
         cover_backward(output, first_node, [FullTeams], mode)
     return output
+
+
+def _in_mode(mode: OperatorMode, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    with mode:
+        return forward(*args, **kwargs)

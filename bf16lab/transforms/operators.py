@@ -2,43 +2,79 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from bf16lab import _torch
-from bf16lab.transforms.promotion import call_promoting, tensors_in
+from bf16lab.transforms import promotion
+from bf16lab.transforms.promotion import tensors_in
 from bf16lab.transforms.relayout import CONV_RANKS, Relaid, call_relaid, restore_all
+
+_HAS_WRITES = "_bf16lab_has_writes"
+
+
+def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The operator as which a mode sees a TorchScript function or method. It sees nothing inside."""
+    return script(*args, **kwargs)
 
 
 class OperatorMode(TorchFunctionMode):
-    """Accepts mixed dtypes, and runs convs in channels-last if asked. It is one mode, as each costs every call.
+    """Accepts mixed dtypes, and runs convs in channels-last if asked.
 
-    Any function mode also turns off the attention fast path, which mishandles autocast.
+    It is one mode, as each costs every call. Any function mode also turns off the attention fast path,
+    which mishandles autocast.
     """
+
+    #: The operators that go through `handle`, beside those that are given a `Relaid` tensor.
+    handled: ClassVar[set[Any]] = {*CONV_RANKS, *promotion.WRITES, call_script}
 
     def __init__(self, channels_last: bool) -> None:
         super().__init__()
         _watch_torchscript()
         self.channels_last = channels_last
-        #: Whether some code may run again in backward, as a checkpoint's does.
+        #: Whether code that needs this mode may run again in backward, as a checkpoint's does.
         self.recomputes = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if not (torch.compiler.is_dynamo_compiling() or func in self.handled or Relaid in types):
+            try:
+                return func(*args, **kwargs)
+            except (RuntimeError, ValueError) as error:
+                if not promotion.refused_dtypes(error, func, args, kwargs):
+                    raise
+        return self.handle(func, types, args, kwargs)
+
+    def handle(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Decide the layout of an operator that may need more than a plain call, and run it."""
         if torch.compiler.is_dynamo_compiling():
-            return self.run(func, args, kwargs or {})
+            return self.run(func, args, kwargs)
         if _torch.saving_is_hooked() or _torch.in_custom_function():
             self.recomputes = True
         if Relaid in types or (self.channels_last and func in CONV_RANKS):
-            return call_relaid(func, args, kwargs or {}, self.run)
-        return self.run(func, args, kwargs or {})
+            return call_relaid(func, args, kwargs, self.run)
+        return self.run(func, args, kwargs)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call one operator, whose layout is already decided."""
-        return call_promoting(func, args, kwargs)
+        if func is not call_script:
+            return promotion.call_promoting(func, args, kwargs)
+        # A script that fails may be half done, so it gets no second try.
+        if _has_writes(args[0]):
+            return promotion.call_in_fp32(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _has_writes(script: Any) -> bool:
+    if _HAS_WRITES not in vars(script):
+        graph = str(script.inlined_graph)
+        found = any(f"aten::{name}{end}(" in graph for name in promotion.WRITE_NAMES for end in ("", "_"))
+        setattr(script, _HAS_WRITES, found)
+    return bool(getattr(script, _HAS_WRITES))
 
 
 @cache
@@ -51,7 +87,7 @@ def _watch_torchscript() -> None:
 def _watched(plain_call: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(_torch.innermost_function_mode(), OperatorMode):
-            return handle_torch_function(script, tensors_in(args, kwargs), *args, **kwargs)
+            return handle_torch_function(call_script, tensors_in(args, kwargs), script, *args, **kwargs)
         restore_all(tensors_in(args, kwargs))
         return plain_call(script, *args, **kwargs)
 

@@ -11,7 +11,6 @@ from bf16lab import _torch
 _LOW = (torch.bfloat16, torch.float16)
 _FLOATS = (torch.float32, *_LOW)
 _WORDS = ("dtype", "type", "bfloat16", "half")
-_HAS_WRITES = "_bf16lab_has_writes"
 
 #: Operators that put one tensor's values into another, and refuse to convert them.
 WRITE_NAMES = (
@@ -19,7 +18,7 @@ WRITE_NAMES = (
     *("scatter", "scatter_add", "scatter_reduce", "lerp"),
 )
 _IN_PLACE_WRITES = {Tensor.__setitem__, *(getattr(Tensor, f"{name}_") for name in WRITE_NAMES)}
-_WRITES = {*_IN_PLACE_WRITES, *(getattr(owner, name) for owner in (torch, Tensor) for name in WRITE_NAMES)}
+WRITES = {*_IN_PLACE_WRITES, *(getattr(owner, name) for owner in (torch, Tensor) for name in WRITE_NAMES)}
 
 
 def is_dtype_error(error: BaseException) -> bool:
@@ -43,14 +42,15 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What an operator writes to: a tensor, a list of them, or None."""
     if func in _IN_PLACE_WRITES:
         return args[0]
-    if func in _WRITES:
+    if func in WRITES:
         return kwargs.get("out")
     name = getattr(func, "__name__", "").partition(".")[0]
     in_place = name.endswith("_") and not name.endswith("__")
     return args[0] if in_place and args else kwargs.get("out")
 
 
-def _in_one_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_in_one_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator in the dtype of the tensor that it writes to, and otherwise in FP32."""
     targets = tensors_in([written_by(func, args, kwargs)], {})
     dtype = targets[0].dtype if targets and targets[0].dtype in _FLOATS else torch.float32
 
@@ -62,19 +62,6 @@ def _in_one_dtype(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = _torch.traceable_map(promoted, (args, kwargs))
     with torch.autocast(tensors_in(args, kwargs)[0].device.type, enabled=False):
         return func(*args, **kwargs)
-
-
-def is_scripted(func: Any) -> bool:
-    """Whether this is a TorchScript function or method, inside which no function mode sees anything."""
-    return type(func).__name__ in ("ScriptMethod", "ScriptFunction")
-
-
-def _script_has_writes(func: Any) -> bool:
-    if _HAS_WRITES not in vars(func):
-        graph = str(func.inlined_graph)
-        found = any(f"aten::{name}{end}(" in graph for name in WRITE_NAMES for end in ("", "_"))
-        setattr(func, _HAS_WRITES, found)
-    return bool(getattr(func, _HAS_WRITES))
 
 
 def call_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,29 +80,26 @@ def call_in_fp32(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def refused_dtypes(error: BaseException, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether an operator that raised this may work, and do the same, if it is called in one dtype."""
+    name = getattr(func, "__name__", "")
+    # A view of a converted copy would not be a view, and a backward may be half done.
+    if name.startswith("view") or name in ("backward", "grad") or not is_dtype_error(error):
+        return False
+    return any(tensor.dtype in _LOW for tensor in tensors_in(args, kwargs))
+
+
 def call_promoting(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an operator as `MixedDtypes` does."""
     # The common ones are converted beforehand, since torch.compile cannot catch an operator's error.
-    if func in _WRITES and len({t.dtype for t in tensors_in(args, kwargs) if t.dtype in _FLOATS}) > 1:
-        return _in_one_dtype(func, args, kwargs)
-    if not torch.compiler.is_dynamo_compiling() and is_scripted(func) and _script_has_writes(func):
-        return call_in_fp32(func, args, kwargs)
+    if func in WRITES and len({t.dtype for t in tensors_in(args, kwargs) if t.dtype in _FLOATS}) > 1:
+        return call_in_one_dtype(func, args, kwargs)
     try:
         return func(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
-        if is_scripted(func):  # It may be half done.
+        if not refused_dtypes(error, func, args, kwargs):
             raise
-        lowered = any(tensor.dtype in _LOW for tensor in tensors_in(args, kwargs))
-        # A view of a converted copy would not be a view, and a backward may be half done.
-        name = getattr(func, "__name__", "")
-        if (
-            not lowered
-            or not is_dtype_error(error)
-            or name.startswith("view")
-            or name in ("backward", "grad")
-        ):
-            raise
-    return _in_one_dtype(func, args, kwargs)
+    return call_in_one_dtype(func, args, kwargs)
 
 
 class MixedDtypes(TorchFunctionMode):

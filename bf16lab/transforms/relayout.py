@@ -35,10 +35,12 @@ LAYOUT_BLIND_NAMES = frozenset(
 _SPELLINGS = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
 _LAYOUT_BLIND = {
     getattr(owner, spelling.format(name), None)
-    for name in (*LAYOUT_BLIND_NAMES, "truediv", "dropout2d", "dropout3d", "float", "bfloat16", "half")
+    for name in (*LAYOUT_BLIND_NAMES, "truediv", "dropout2d", "dropout3d", "to", "float", "bfloat16", "half")
     for owner in (torch, Tensor, F)
     for spelling in _SPELLINGS
 }
+_NORMS = (F.batch_norm, F.group_norm)
+_DECIDE_LAYOUT = (Tensor, torch.memory_format)
 _PROPERTIES = "shape dtype device ndim layout requires_grad is_cpu is_cuda is_nested is_sparse is_quantized"
 _QUESTIONS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
@@ -76,6 +78,8 @@ def restored(tensor: Tensor) -> Tensor:
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
         if tensor.requires_grad:
             tensor.register_hook(_contiguous_gradient)
+        if tensor.grad_fn is not None and not _torch.in_custom_function():
+            tensor.grad_fn.register_prehook(_channels_last_gradients)
     return tensor
 
 
@@ -96,6 +100,7 @@ def call_relaid(func: Any, args: Any, kwargs: dict[str, Any], run: Run) -> Any:
     marked = [tensor for tensor in tensors if type(tensor) is Relaid]
     with _torch.plain_dispatch():
         hidden = hidden and is_eager() and _can_hide(func, args, kwargs, tensors)
+        needs_shield = hidden and any(map(_needs_shield, tensors))
     if not hidden:
         for tensor in marked:
             restored(tensor)
@@ -104,8 +109,10 @@ def call_relaid(func: Any, args: Any, kwargs: dict[str, Any], run: Run) -> Any:
             pairs = zip(args[1], result, strict=True)
             return tuple(_contiguous_gradient(g) if any(x is t for t in marked) else g for x, g in pairs)
         return result
-    target = written_by(func, args, kwargs)
-    given = [arg if arg is target or func is Tensor.to else _shielded(arg) for arg in args]
+    given = list(args)
+    if needs_shield and func is not Tensor.to:
+        target = written_by(func, args, kwargs)
+        given = [arg if arg is target else _shielded(arg) for arg in args]
     try:
         for tensor in marked:  # So that other subclasses among the arguments get their turn.
             tensor.__class__ = Tensor  # type: ignore[assignment]
@@ -115,7 +122,7 @@ def call_relaid(func: Any, args: Any, kwargs: dict[str, Any], run: Run) -> Any:
     finally:
         for tensor in marked:
             tensor.__class__ = Relaid
-    known = [*tensors, *given]
+    known = {*map(id, tensors), *map(id, given)}
     if isinstance(result, tuple):
         return tuple(_marked(part, known) for part in result)
     return _marked(result, known)
@@ -128,29 +135,39 @@ def _is_autograds_own(func: Any) -> bool:
 
 def _can_hide(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
     """Whether the operator ignores layout, and stock PyTorch's result would be contiguous."""
-    others = [tensor for tensor in tensors if type(tensor) is not Relaid]
-    if any(t.layout != torch.strided or t.is_nested or suggests_channels_last(t) for t in others):
-        return False
-    if not all(type(tensor) is Tensor or isinstance(tensor, nn.Parameter) for tensor in others):
-        return False
-    if func in CONV_RANKS:
-        return len(args) > 1 and args[0].ndim == CONV_RANKS[func]
     if func is F.dropout:  # Its mask is drawn in memory order.
         return not kwargs.get("training", True)
-    named = any(isinstance(value, (Tensor, torch.memory_format)) for value in kwargs.values())
-    if named and func not in (F.batch_norm, F.group_norm):
+    is_conv = func in CONV_RANKS
+    if is_conv:
+        if len(args) < 2 or args[0].ndim != CONV_RANKS[func]:
+            return False
+    elif func not in _LAYOUT_BLIND:
         return False
-    blind = func in _LAYOUT_BLIND or func is Tensor.to
-    return blind and all(tensor.is_contiguous() for tensor in others)
+    if not is_conv and func not in _NORMS and any(isinstance(v, _DECIDE_LAYOUT) for v in kwargs.values()):
+        return False
+    for tensor in tensors:
+        kind = type(tensor)
+        if kind is Relaid:
+            continue
+        if not (kind is Tensor or issubclass(kind, nn.Parameter)):
+            return False
+        if tensor.layout != torch.strided or tensor.is_nested or not (is_conv or tensor.is_contiguous()):
+            return False
+        if tensor.ndim > 3 and suggests_channels_last(tensor):
+            return False
+    return True
+
+
+def _needs_shield(value: Any) -> bool:
+    plain = type(value) in (Tensor, nn.Parameter)
+    return plain and value.ndim > 2 and value.requires_grad and torch.is_grad_enabled()
 
 
 def _shielded(value: Any) -> Any:
     """For a plain tensor, an alias through which its gradient comes back contiguous."""
     if type(value) in (list, tuple):
         return type(value)(map(_shielded, value))
-    if type(value) in (Tensor, nn.Parameter) and value.ndim > 2 and value.requires_grad:
-        if not torch.is_grad_enabled():
-            return value
+    if _needs_shield(value):
         value = value.view_as(value)
         value.register_hook(_contiguous_gradient)
     return value
@@ -165,8 +182,21 @@ def _contiguous_gradient(gradient: Tensor | None) -> Tensor | None:
     return _shielded(gradient.contiguous() if relaid else gradient)  # type: ignore[no-any-return]
 
 
-def _marked(result: Any, known: list[Any]) -> Any:
-    if type(result) is not Tensor or any(result is value for value in known):
+def _channels_last_gradients(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...] | None:
+    """The node saved channels-last tensors, and is several times slower on a mix of layouts."""
+    gradient = gradients[0]
+    if (
+        gradient is None
+        or not _torch.is_plain(gradient)
+        or gradient.requires_grad
+        or not gradient.is_contiguous()
+    ):
+        return None
+    return gradient.to(memory_format=channels_last_format(gradient)), *gradients[1:]
+
+
+def _marked(result: Any, known: set[int]) -> Any:
+    if type(result) is not Tensor or id(result) in known:
         return result
     if _torch.view_base(result) is not None:
         return result.contiguous()

@@ -14,7 +14,6 @@ from bf16lab import _torch, trees
 from bf16lab.modes import Autocast
 from bf16lab.transforms.casting import Forward
 from bf16lab.transforms.layout import channels_last_format, suggests_channels_last
-from bf16lab.transforms.operators import OperatorMode
 from bf16lab.transforms.promotion import WRITE_NAMES
 from bf16lab.transforms.relayout import LAYOUT_BLIND_NAMES
 
@@ -30,7 +29,6 @@ def forget() -> None:
 
 def frozen_forward(model: nn.Module, plain: Forward, low: torch.dtype) -> Forward:
     """The frozen copy's forward where it gives the same answer, and otherwise `plain`."""
-    plain = partial(_promoting, plain)
     attributes = dict(_torch.scripted_attributes(model))
     modes = [value for path, value in attributes.items() if path.rpartition(".")[2] == "training"]
     made_for, frozen = _FROZEN.get(model, (None, None))
@@ -51,11 +49,6 @@ def frozen_forward(model: nn.Module, plain: Forward, low: torch.dtype) -> Forwar
         frozen = _freeze(model, tables, low)
         _FROZEN[model] = mark, frozen
     return plain if frozen is None else partial(_with_gradients, frozen.forward, plain, model, low)
-
-
-def _promoting(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    with OperatorMode(channels_last=False):
-        return forward(*args, **kwargs)
 
 
 def _fingerprint(value: Any) -> object:

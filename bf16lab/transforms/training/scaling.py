@@ -7,16 +7,16 @@ FP16, and divides its own results by the same. So every gradient between two ope
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from bf16lab import _torch
 from bf16lab.transforms.operands import READERS
-from bf16lab.transforms.operators import OperatorMode
-from bf16lab.transforms.promotion import call_in_fp32, is_scripted, tensors_in
+from bf16lab.transforms.operators import OperatorMode, call_script
+from bf16lab.transforms.promotion import call_in_fp32, tensors_in
 from bf16lab.transforms.training.weights import as_operands
 
 #: FP16 reaches 2**16, which leaves a product room to sum such gradients.
@@ -33,11 +33,16 @@ _PRODUCTS = {
     *(getattr(owner, name, None) for owner in (torch, Tensor) for name in _NAMES.split()),
     *(F.scaled_dot_product_attention, torch.linalg.matmul, torch.linalg.multi_dot, torch.linalg.vecdot),
 }
+_ADDING = {
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("addmm", "addbmm", "baddbmm", "addmv", "addr")
+}
 
 
 @dataclass(eq=False)
 class LossScale:
-    #: Each gradient is scaled to about this L2 norm before it is rounded to FP16.
+    #: Each gradient is scaled to about this L2 norm before it is rounded to FP16, or less for large inputs.
     scale: float = LARGEST_SCALE
     good_steps: int = 0
 
@@ -54,13 +59,15 @@ class LossScale:
 
 
 class ScaledProducts(OperatorMode):
+    handled: ClassVar[set[Any]] = {*OperatorMode.handled, *_PRODUCTS}
+
     def __init__(self, channels_last: bool, scale: LossScale, device_type: str) -> None:
         super().__init__(channels_last)
         self.scale, self.device_type = scale, device_type
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         device, compiling = self.device_type, torch.compiler.is_dynamo_compiling()
-        scripted = not compiling and is_scripted(func)
+        scripted = func is call_script
         if not (func in _PRODUCTS or scripted) or "out" in kwargs or not torch.is_autocast_enabled(device):
             return super().run(func, args, kwargs)
         if torch.get_autocast_dtype(device) != torch.float16:
@@ -77,12 +84,26 @@ class ScaledProducts(OperatorMode):
         sources = [t for i, t in enumerate(sources) if not any(t is earlier for earlier in sources[:i])]
         kept: list[Tensor] = []
         values = as_operands(func, args, sources)
+        tensors = tensors_in(args, kwargs)
+        # What such a product adds may be a mask, with infinities.
+        norm = self.scale.scale / _magnitude(tensors[1:3] if func in _ADDING else tensors[:2])
         link, *operands = _Unscale.apply(kept, values, *sources)  # type: ignore[no-untyped-call]
         args, kwargs = _replaced((args, kwargs), sources, operands)
         output = super().run(func, args, kwargs)
         results = [tensor for tensor in tensors_in([output], {}) if tensor.requires_grad]
-        scaled = _Scale.apply(kept, self.scale.scale, link, *results)  # type: ignore[no-untyped-call]
+        scaled = _Scale.apply(kept, norm, link, *results)  # type: ignore[no-untyped-call]
         return _replaced(output, results, scaled)
+
+
+def _magnitude(operands: list[Tensor]) -> Tensor:
+    """The largest root mean square among the activations, and at least 1. A weight's gradient grows with it."""
+    largest = torch.ones((), dtype=torch.float32, device=operands[0].device)
+    for tensor in operands:
+        dense = tensor.layout == torch.strided and not tensor.is_nested
+        if dense and tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
+            size = torch.linalg.vector_norm(tensor.detach().float()) / max(tensor.numel(), 1) ** 0.5
+            largest = torch.maximum(largest, size)
+    return largest
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -113,8 +134,8 @@ class _Scale(torch.autograd.Function):
     """After a product: its results in FP32. The factor goes to `_Unscale` as the gradient of `link`."""
 
     @staticmethod
-    def forward(ctx: Any, kept: list[Tensor], scale: float, link: Tensor, *results: Tensor) -> Any:
-        ctx.kept, ctx.scale = kept, scale
+    def forward(ctx: Any, kept: list[Tensor], norm: Tensor, link: Tensor, *results: Tensor) -> Any:
+        ctx.kept, ctx.norm = kept, norm
         return tuple(r.to(torch.promote_types(r.dtype, torch.float32), copy=True) for r in results)
 
     @staticmethod
@@ -124,7 +145,7 @@ class _Scale(torch.autograd.Function):
         else:
             with torch.no_grad():
                 norm: Any = sum(torch.linalg.vector_norm(gradient) for gradient in gradients)
-                factor = torch.exp2(torch.log2(ctx.scale / norm).floor().clamp(max=80)).float()
+                factor = torch.exp2(torch.log2(ctx.norm / norm).floor().clamp(max=80)).float()
             if torch.is_grad_enabled():  # The graph of this backward will hold the factor.
                 ctx.kept.append(factor)
         return None, None, factor, *(_with_gradient_of(g, g * factor) for g in gradients)

@@ -1,7 +1,7 @@
 """Quicker forms of three things that a BF16 training step on a CPU spends its time on."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -74,16 +74,12 @@ _SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
 
 
 class Shortcuts(OperatorMode):
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if (
-            func in _SHORTCUTS
-            and _applies()
-            and (result := _SHORTCUTS[func](*args, **(kwargs or {}))) is not None
-        ):
+    handled: ClassVar[set[Any]] = {*OperatorMode.handled, *_SHORTCUTS}
+
+    def handle(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _SHORTCUTS and _applies() and (result := _SHORTCUTS[func](*args, **kwargs)) is not None:
             return result
-        return super().__torch_function__(func, types, args, kwargs)
+        return super().handle(func, types, args, kwargs)
 
 
 def _applies() -> bool:

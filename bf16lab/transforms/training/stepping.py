@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from bf16lab import _torch
 from bf16lab.modes import LOW_DTYPES
+from bf16lab.openmp import FullTeams
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.training.scaling import LARGEST_SCALE, SMALLEST_SCALE, LossScale
 from bf16lab.transforms.training.weights import Weight
@@ -37,19 +39,21 @@ class Stepper:
     def before(self, optimizer: optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         self.undo.close()  # In case the last step raised.
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self.undo.enter_context(FullTeams())  # Some optimizers multiply matrices, as Muon does.
         if closure is not None:
             if type(optimizer) not in _FUSED:  # It may call the closure several times, as LBFGS does.
                 return args[:1], {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = args[:1], {**kwargs, "closure": lambda: loss}
-        if self._overflowed(optimizer):
-            self._skip(optimizer)
-            return args, kwargs
-        for group in optimizer.param_groups:
-            if self.report.recipe.update == "master" and _can_fuse(optimizer, group):
-                self.undo.callback(group.update, fused=None)
-                group["fused"] = True
+        with _torch.plain_dispatch():
+            if self._overflowed(optimizer):
+                self._skip(optimizer)
+                return args, kwargs
+            for group in optimizer.param_groups:
+                if self.report.recipe.update == "master" and _can_fuse(optimizer, group):
+                    self.undo.callback(group.update, fused=None)
+                    group["fused"] = True
         return args, kwargs
 
     def _overflowed(self, optimizer: optim.Optimizer) -> bool:

@@ -78,10 +78,11 @@ class Weight(nn.Parameter):
         if not (lower and func in READERS and self.dtype == torch.float32 and is_eager()):
             return None
         low = self._copy()
-        if func in CONV_RANKS and suggests_channels_last(low) and not suggests_channels_last(self):
-            # The copy's layout must not be what decides that of the result.
-            relaid = args and args[0].ndim == low.ndim and suggests_channels_last(args[0])
-            return low if relaid else low.clone(memory_format=torch.contiguous_format)
+        if func not in CONV_RANKS or (args and args[0].ndim == low.ndim and suggests_channels_last(args[0])):
+            return low
+        # The copy's layout must not be what decides that of the result.
+        if suggests_channels_last(low) and not suggests_channels_last(self):
+            return low.clone(memory_format=torch.contiguous_format)
         return low
 
     @classmethod
