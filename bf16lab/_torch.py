@@ -246,7 +246,7 @@ def is_transforming() -> bool:
 
 def outside_transforms() -> AbstractContextManager[None]:
     """Inside, operators make plain tensors, even under `torch.func`."""
-    return torch._C._DisableFuncTorch()  # type: ignore[no-any-return]
+    return torch._C._DisableFuncTorch()
 
 
 def in_custom_function() -> bool:
@@ -258,7 +258,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def after_backward(callback: Callable[[], object]) -> None:
+def after_backward(callback: Callable[[], None]) -> None:
     """Call this when the running backward ends. If that raises, the callback is dropped instead."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -268,8 +268,9 @@ def backward_number() -> int:
     return torch._C._current_graph_task_id()
 
 
-def innermost_function_mode() -> object:
-    return torch.overrides._get_current_function_mode()
+def function_modes() -> list[Any]:
+    """This thread's `TorchFunctionMode` objects, without one that is handling a call."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 def script_callables() -> list[Any]:
@@ -279,4 +280,4 @@ def script_callables() -> list[Any]:
 
 def running_node() -> Any:
     """The autograd node that this thread's backward is at."""
-    return torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return torch._C._current_autograd_node()

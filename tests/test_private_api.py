@@ -152,3 +152,56 @@ def test_storage_internals():
     plain = [_torch.is_plain(value), _torch.is_plain(value.to_sparse())]
     torch.vmap(lambda row: plain.append(_torch.is_plain(row)) or row)(value)
     assert plain == [True, False, False]
+
+
+def test_transforms_and_custom_functions_are_noticed():
+    def state():
+        with _torch.outside_transforms():
+            assert _torch.is_plain(plain + 1)
+        seen.append((_torch.is_transforming(), _torch.in_custom_function()))
+
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            state()
+            return x + 1
+
+    seen, plain = [], torch.ones(2)
+    with torch.inference_mode():
+        state()
+    torch.func.grad(lambda x: state() or x.sum())(plain)
+    with torch.autograd.forward_ad.dual_level():
+        state()
+    Custom.apply(plain)
+    assert seen == [(False, False), (True, False), (True, False), (False, True)]
+
+
+def test_backward_internals():
+    def note(_):
+        seen.append((_torch.running_node(), _torch.backward_number()))
+        _torch.after_backward(lambda: seen.append(weight.grad.item()))
+
+    seen, weight = [], torch.ones(1, requires_grad=True)
+    doubled = weight * 2
+    assert (_torch.view_base(doubled[:]) is doubled, _torch.view_base(doubled)) == (True, None)
+    doubled.grad_fn.register_prehook(note)
+    for _ in range(2):
+        doubled.backward(retain_graph=True)
+    assert seen[1::2] == [2, 4]
+    assert seen[0][0] is doubled.grad_fn
+    assert seen[0][1] != seen[2][1]
+
+
+def test_function_modes():
+    with torch.overrides.BaseTorchFunctionMode() as outer, torch.overrides.BaseTorchFunctionMode() as inner:
+        assert _torch.function_modes() == [outer, inner]
+    assert _torch.function_modes() == []
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_script_callables():
+    def double(x):
+        return x * 2
+
+    kinds = [type(scripted(double)), type(scripted(nn.Linear(1, 1)).forward)]
+    assert _torch.script_callables() == kinds

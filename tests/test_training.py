@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -222,6 +223,49 @@ def test_later_writes_take_effect(recipe, write):
     assert same_state(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.parametrize("recipe", [MASTER, SPLIT, PLAIN, FP16], ids=str)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_readers_that_bypass_torch_function_get_the_weight(recipe):
+    model, optimizer = set_up(mlp(), recipe)
+    step(model, optimizer, torch.randn(4, 16))
+    weight, other = model[0].weight, torch.zeros(1)
+    copied, other.data = torch.tensor(weight), weight
+    with torch._C.DisableTorchFunctionSubclass():
+        raw = weight.clone()
+    assert all(torch.equal(value, model.state_dict()["0.weight"]) for value in (copied, other, raw))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_fp32_math_is_set_for_both_backwards_and_put_back(fails, request):
+    """On a GPU the same switch turns TF32 on and off."""
+
+    class Noting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(switch.fp32_precision)
+            if fails and len(seen) == 2:
+                raise KeyError
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return Noting.apply(gradient)
+
+    switch = torch.backends.mkldnn.matmul
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "bf16"
+    seen, x = [], torch.randn(4, 16, requires_grad=True)
+    model, _ = set_up(Net(lambda m, x: m.a(Noting.apply(x)), a=mlp()), Recipe())
+    loss = model(x).sum()
+    if fails:
+        with pytest.raises(KeyError):
+            loss.backward()
+    else:
+        torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
+    assert seen == ["ieee"] * (2 if fails else 4)
+    assert switch.fp32_precision == "bf16"
+
+
 @exact_updates
 def test_a_view_that_is_kept_stays_live(recipe):
     model, optimizer = set_up(nn.Linear(2, 1, bias=False), recipe)
@@ -346,9 +390,9 @@ def test_loss_scaling_saves_small_gradients_and_treats_all_terms_alike():
 
 
 def test_an_overflow_skips_the_step_even_when_clipped():
-    model, optimizer = set_up(mlp(), FP16, optim.Adam)
-    before, x = copy.deepcopy(model.state_dict()), torch.zeros(4096, 16)
-    x[:, 0] = 6e4
+    model, optimizer = set_up(nn.Linear(16, 1), FP16, optim.Adam)
+    before, x = copy.deepcopy(model.state_dict()), torch.zeros(65536, 16)
+    x[:, 0] = 100
     for count in range(1, 30):
         optimizer.zero_grad()
         model(x).sum().mul(100).backward()

@@ -122,12 +122,25 @@ def test_each_kind_of_product_is_scaled(name):
     assert distance(expected, gradients(converted(model, "precast"), x)) < 0.01
 
 
+def test_a_second_derivative_sees_the_dropout_masks_of_the_forward():
+    def gradients(model):
+        torch.manual_seed(1)
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return slope, *torch.autograd.grad(slope.square().sum() * 1e-9, model.a.in_proj_weight), torch.rand(3)
+
+    model = Net(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(8, 2, dropout=0.5)).train()
+    x = torch.randn(5, 3, 8, requires_grad=True)
+    expected = gradients(model)
+    assert all(
+        distance(*pair) < 0.01 for pair in zip(expected, gradients(converted(model, "precast")), strict=True)
+    )
+
+
 @pytest.mark.parametrize("kind", [optim.LBFGS, optim.RMSprop, optim.SGD])
 def test_an_overflow_under_a_closure_never_reaches_the_weights(kind):
-    model, x = nn.Linear(512, 1), torch.zeros(512, 512)
-    x[:, 0] = 6e4  # The gradient of one weight sums all of these.
-    optimizer = kind(model.parameters(), lr=1e-9)
-    before = model.weight[0, 0].item()
+    model, x = nn.Linear(64, 1), torch.zeros(4096, 64)
+    x[:, 0] = 100  # The gradient of one weight sums all of these.
+    optimizer = kind(model.parameters(), lr=1e-5)
     optimize_training(model, optimizer, FP16)
 
     def closure():
@@ -136,14 +149,12 @@ def test_an_overflow_under_a_closure_never_reaches_the_weights(kind):
         loss.backward()
         return loss
 
-    closure()
+    before = closure()
     assert model.weight.grad.isnan().any()
-    model.bias.data.zero_()
     for _ in range(6):
         optimizer.step(closure)
         assert model.weight.isfinite().all()
-    assert model.weight.grad.isfinite().all()
-    assert model.weight[0, 0].item() == pytest.approx(before, abs=0.1)
+    assert closure() < before
 
 
 def test_a_closure_with_a_nan_loss_skips_the_step():

@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from bf16lab import Recipe, enable_auto_mixed_precision, optimize_training
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:.*index_reduce.*")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.*", "ignore:To copy construct", "ignore::torch.jit.TracerWarning"
+)
 
 WAYS = {
     "fp32": Recipe(layout="channels_last"),
@@ -116,6 +118,14 @@ USES = {
     "custom identity": lambda m, y: m.b(Passing.apply(y)).view(-1),
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
+    "nested checkpoints": lambda m, y: checkpoint(checkpointed(False), m, y.tanh(), use_reentrant=False),
+    "a checkpoint's output": lambda m, y: written(torch.ravel)(m, checkpoint(m.b, y, use_reentrant=False)),
+    "data": written(lambda y: y.data.view(-1)[:20]),
+    "a copy": lambda m, y: torch.tensor(y).view(-1) * y.sum(),
+    "as_subclass": written(lambda y: y.as_subclass(torch.Tensor).flatten(1)),
+    "a gradient inside": lambda m, y: torch.autograd.grad(m.b(y).sin().sum(), y, create_graph=True)[0].view(
+        -1
+    ),
 }
 
 
@@ -125,6 +135,24 @@ def test_the_model_cannot_tell(use, way):
     stock, x = two_convs(lambda m, x: USES[use](m, F.silu(m.a(x)) + 1)), images()
     expected = results(stock, x)
     assert_same(expected, results(converted(stock, WAYS[way]), x), way)
+
+
+@each_way
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_whole_model(reentrant, way):
+    stock, x = two_convs(lambda m, x: m.b(m.a(x).tanh()).view(2, -1).sin()), images()
+    expected, model = results(stock, x), converted(stock, WAYS[way])
+    outer = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=reentrant), inner=model)
+    assert_same(expected, results(outer, x), way)
+
+
+def test_a_recipe_inside_the_switch_keeps_its_layout():
+    inner, x = converted(nn.Conv2d(3, 4, 3), Recipe()), images()
+    expected = inner(x)
+    enable_auto_mixed_precision()
+    ((given, *_),) = dispatched(nn.Sequential(inner), x).named("convolution")
+    assert given.is_contiguous()
+    assert torch.equal(nn.Sequential(inner)(x), expected)
 
 
 @each_way
@@ -183,6 +211,7 @@ def test_function_transforms(way):
             dual = torch.autograd.forward_ad.unpack_dual(model(torch.autograd.forward_ad.make_dual(x, x)))
         batched = torch.autograd.functional.jacobian(model, x, vectorize=True)
         return [
+            torch.autograd.functional.hessian(lambda x: model(x).square().sum(), x, vectorize=True),
             torch.func.jacrev(model)(x),
             torch.func.jvp(model, (x,), (x,))[1],
             dual[1],

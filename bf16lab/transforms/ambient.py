@@ -18,8 +18,8 @@ from bf16lab.transforms import scripted
 from bf16lab.transforms.backward import cover_backward
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, widened_output
-from bf16lab.transforms.operators import OperatorMode
-from bf16lab.transforms.relayout import restore_all
+from bf16lab.transforms.operators import OperatorMode, call_in_mode
+from bf16lab.transforms.relayout import is_tracing, restore_all
 from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 from bf16lab.transforms.twin import native_dtype
 
@@ -56,7 +56,7 @@ def enable_auto_mixed_precision(
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     low = _Switch.dtype
     # A trace records the FP32 model. The switch applies when that is called.
-    if low is None or torch.compiler.is_compiling() or precision_is_set() or torch.jit.is_tracing():
+    if low is None or torch.compiler.is_compiling() or precision_is_set() or is_tracing():
         return _Switch.plain_call(module, *args, **kwargs)
     forward: Forward = partial(_Switch.plain_call, module)
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
@@ -65,7 +65,7 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
     if low == torch.float16 and torch.is_grad_enabled() and not is_native:
         mode = ScaledProducts(True, LossScale(_FIXED_SCALE), "cpu")
-    forward = partial(_in_mode, mode, forward)
+    forward = partial(call_in_mode, mode, forward)
     if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
         with Autocast("cpu", low):  # Checkpointing runs a part again.
             return forward(*args, **kwargs)
@@ -79,8 +79,3 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if mode.recomputes or is_restricted():
         cover_backward(output, first_node, [FullTeams], mode)
     return output
-
-
-def _in_mode(mode: OperatorMode, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    with mode:
-        return forward(*args, **kwargs)

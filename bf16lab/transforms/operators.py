@@ -1,7 +1,9 @@
 """The mode in which a model's operators run, in training and under `enable_auto_mixed_precision`."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
+from itertools import takewhile
 from typing import Any, ClassVar
 
 import torch
@@ -13,6 +15,8 @@ from bf16lab.transforms.promotion import tensors_in
 from bf16lab.transforms.relayout import CONV_RANKS, Relaid, call_relaid, restore_all
 
 _HAS_WRITES = "_bf16lab_has_writes"
+#: These take a tensor as they take a list, so its class is not among the `types` of the call.
+_COPYING = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 
 
 def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +32,7 @@ class OperatorMode(TorchFunctionMode):
     """
 
     #: The operators that go through `handle`, beside those that are given a `Relaid` tensor.
-    handled: ClassVar[set[Any]] = {*CONV_RANKS, *promotion.WRITES, call_script}
+    handled: ClassVar[set[Any]] = {*CONV_RANKS, *promotion.WRITES, *_COPYING, torch.lstm, call_script}
 
     def __init__(self, channels_last: bool) -> None:
         super().__init__()
@@ -55,18 +59,47 @@ class OperatorMode(TorchFunctionMode):
             return self.run(func, args, kwargs)
         if _torch.saving_is_hooked() or _torch.in_custom_function():
             self.recomputes = True
+        if func in _COPYING:
+            restore_all([value for value in (*args, *kwargs.values()) if type(value) is Relaid])
         if Relaid in types or (self.channels_last and func in CONV_RANKS):
             return call_relaid(func, args, kwargs, self.run)
         return self.run(func, args, kwargs)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call one operator, whose layout is already decided."""
+        if func is torch.lstm:
+            return _lstm(args, kwargs)
         if func is not call_script:
             return promotion.call_promoting(func, args, kwargs)
         # A script that fails may be half done, so it gets no second try.
         if _has_writes(args[0]):
             return promotion.call_in_fp32(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def call_in_mode(mode: OperatorMode | None, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` under `mode` alone. The mode of an enclosing model, or of a backward, waits meanwhile."""
+    waiting = list(
+        takewhile(lambda other: isinstance(other, OperatorMode), reversed(_torch.function_modes()))
+    )
+    for other in waiting:
+        other.__exit__(None, None, None)
+    try:
+        with mode or nullcontext():
+            return forward(*args, **kwargs)
+    finally:
+        for other in reversed(waiting):
+            other.__enter__()
+
+
+def _lstm(args: Any, kwargs: dict[str, Any]) -> Any:
+    """Autocast hands an LSTM to oneDNN without asking whether this CPU has the kernel."""
+    try:
+        return promotion.call_promoting(torch.lstm, args, kwargs)
+    except RuntimeError as error:
+        if "primitive descriptor" not in str(error):
+            raise
+    return promotion.call_in_fp32(torch.lstm, args, kwargs)
 
 
 def _has_writes(script: Any) -> bool:
@@ -86,7 +119,7 @@ def _watch_torchscript() -> None:
 
 def _watched(plain_call: Callable[..., Any]) -> Callable[..., Any]:
     def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(_torch.innermost_function_mode(), OperatorMode):
+        if any(isinstance(mode, OperatorMode) for mode in _torch.function_modes()):
             return handle_torch_function(call_script, tensors_in(args, kwargs), script, *args, **kwargs)
         restore_all(tensors_in(args, kwargs))
         return plain_call(script, *args, **kwargs)

@@ -57,6 +57,9 @@ class Relaid(Tensor):
     ) -> Any:
         return call_relaid(func, args, kwargs or {}, _call)
 
+    def as_subclass(self, cls: type[Any]) -> Any:
+        return restored(self).as_subclass(cls)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return restored(self).__reduce_ex__(protocol)
 
@@ -65,9 +68,14 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording."""
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
+
+
 def is_eager() -> bool:
     """Whether operators simply run, with no tracer or transform following the tensors."""
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.is_transforming())
+    return not (torch.compiler.is_compiling() or is_tracing() or _torch.is_transforming())
 
 
 def restored(tensor: Tensor) -> Tensor:
@@ -77,7 +85,7 @@ def restored(tensor: Tensor) -> Tensor:
         with _torch.outside_transforms(), torch.inference_mode(tensor.is_inference()):
             tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
         if tensor.requires_grad:
-            tensor.register_hook(_contiguous_gradient)
+            tensor.register_hook(_contiguous_gradient)  # type: ignore[no-untyped-call]
         if tensor.grad_fn is not None and not _torch.in_custom_function():
             tensor.grad_fn.register_prehook(_channels_last_gradients)
     return tensor

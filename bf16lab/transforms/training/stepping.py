@@ -29,6 +29,8 @@ class Stepper:
     ) -> None:
         """`lossy` holds the parameters that are rounded after each step."""
         self.report, self.scale, self.lossy = report, scale, lossy
+        self.low = LOW_DTYPES.get(report.recipe.precision)
+        self.fuses = self.low is not None and report.recipe.update == "master"
         self.undo = ExitStack()
         optimizer.register_step_pre_hook(self.before)
         optimizer.register_step_post_hook(self.after)
@@ -51,7 +53,7 @@ class Stepper:
                 self._skip(optimizer)
                 return args, kwargs
             for group in optimizer.param_groups:
-                if self.report.recipe.update == "master" and _can_fuse(optimizer, group):
+                if self.fuses and _can_fuse(optimizer, group):
                     self.undo.callback(group.update, fused=None)
                     group["fused"] = True
         return args, kwargs
@@ -87,11 +89,10 @@ class Stepper:
 
     def after(self, optimizer: optim.Optimizer, *_: object) -> None:
         self.undo.close()
-        low = LOW_DTYPES[self.report.recipe.precision]
         for weight in parameters_of(optimizer):
             if weight in self.lossy and weight.grad is not None:
                 rows = weight.grad.coalesce().indices()[0] if weight.grad.is_sparse else ...
-                weight.detach()[rows] = weight.detach()[rows].to(low).float()
+                weight.detach()[rows] = weight.detach()[rows].to(self.low).float()
             if type(weight) is Weight:
                 weight.refresh()
 

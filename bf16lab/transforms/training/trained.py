@@ -1,7 +1,6 @@
 """What is installed on a model so that it trains in a recipe."""
 
 import threading
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -11,7 +10,7 @@ from torch import Tensor, nn, optim
 
 from bf16lab import _torch
 from bf16lab.modes import Autocast, Float32Math
-from bf16lab.openmp import FullTeams
+from bf16lab.openmp import FullTeams, is_restricted
 from bf16lab.recipe import Recipe
 from bf16lab.transforms import compiled
 from bf16lab.transforms.backward import Setting, cover_backward
@@ -19,7 +18,7 @@ from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_output
 from bf16lab.transforms.eager import Plan, operand_ids
 from bf16lab.transforms.layout import channels_last_format
-from bf16lab.transforms.operators import OperatorMode
+from bf16lab.transforms.operators import OperatorMode, call_in_mode
 from bf16lab.transforms.relayout import restore_all
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
@@ -115,7 +114,7 @@ class Trained:
             state.update(
                 cast_floats(cast_floats(state, torch.bfloat16, torch.float32), torch.float16, torch.float32)
             )
-        if self.plan.low is not None:
+        if self.plan.low is not None or is_restricted():
             Stepper(optimizer, self.report, self.scale, self.lossy)
 
     def _call(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -124,12 +123,10 @@ class Trained:
         self.inside.add(thread)
         try:
             if _torch.in_backward() and torch.is_autocast_enabled(device):
-                with (
-                    mode or nullcontext()
-                ):  # Checkpointing runs a part again, and needs just what it gave before.
-                    return forward(*args, **kwargs)
-            with FullTeams(), self.float32_math(), Autocast(device, plan.low), mode or nullcontext():
-                output = forward(*args, **kwargs)
+                # Checkpointing runs a part again, and needs just what it gave before.
+                return call_in_mode(mode, forward, *args, **kwargs)
+            with FullTeams(), self.float32_math(), Autocast(device, plan.low):
+                output = call_in_mode(mode, forward, *args, **kwargs)
         finally:
             self.inside.discard(thread)
         if self.channels_last:

@@ -48,7 +48,7 @@ class Weight(nn.Parameter):
 
     def _can_change_unseen(self) -> bool:
         """Whether a view, another process or a NumPy array has the storage. The last makes it unresizable."""
-        shared = self.is_cpu and self.is_shared()
+        shared = self.is_cpu and self.is_shared()  # type: ignore[no-untyped-call]
         return shared or _torch.is_aliased(self) or not self.untyped_storage().resizable()
 
     def _copy(self) -> Tensor:
