@@ -315,10 +315,28 @@ def test_mixed_dtype_writes(recipe, write):
     assert_same(expected, results(converted(stock, recipe), x), "low")
 
 
+NODES = torch.arange(3000) % 4
+SUMS = {
+    "index_put_": lambda h: torch.zeros_like(h).index_put_((NODES,), h.repeat(750, 1), accumulate=True),
+    "index_put of FP32": lambda h: torch.index_put(h, (NODES,), h.float().repeat(750, 1), True),
+    "index_add_": lambda h: torch.zeros_like(h).index_add_(0, NODES, h.repeat(750, 1)),
+    "gradient of indexing": lambda h: h[NODES],
+    "gradient of indexing a column": lambda h: h[:, NODES],
+}
+
+
+@pytest.mark.parametrize("way", ["master", "switch"])
+@pytest.mark.parametrize("name", SUMS)
+def test_sums_over_repeated_indices_keep_their_small_terms(name, way):
+    stock, x = Net(lambda m, x: SUMS[name](m.a(x)), a=nn.Linear(8, 8)), torch.randn(4, 8)
+    expected = results(stock, x)
+    assert max(map(distance, expected, results(converted(stock, WAYS[way]), x))) < 0.01
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_dtype_writes_in_one_compiled_graph(precision):
     stock, x = (
-        Net(lambda m, x: assigned(x * 2, m.a(x)).index_add_(0, ROWS, m.a(x)), a=nn.Linear(8, 8)),
+        Net(lambda m, x: assigned(x * 2, m.a(x)).index_add_(0, ROWS, m.a(x)[NODES][:4]), a=nn.Linear(8, 8)),
         torch.randn(4, 8),
     )
     model = converted(stock, Recipe(precision=precision, fusion="compile", backend="aot_eager"))

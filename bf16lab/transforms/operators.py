@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from bf16lab import _torch
@@ -16,7 +17,7 @@ from bf16lab.transforms.relayout import CONV_RANKS, Relaid, call_relaid, restore
 
 _HAS_WRITES = "_bf16lab_has_writes"
 #: These take a tensor as they take a list, so its class is not among the `types` of the call.
-_COPYING = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
+_COPYING = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,7 +33,14 @@ class OperatorMode(TorchFunctionMode):
     """
 
     #: The operators that go through `handle`, beside those that are given a `Relaid` tensor.
-    handled: ClassVar[set[Any]] = {*CONV_RANKS, *promotion.WRITES, *_COPYING, torch.lstm, call_script}
+    handled: ClassVar[set[Any]] = {
+        *CONV_RANKS,
+        *promotion.WRITES,
+        *_COPYING,
+        Tensor.__getitem__,
+        torch.lstm,
+        call_script,
+    }
 
     def __init__(self, channels_last: bool) -> None:
         super().__init__()
@@ -67,6 +75,8 @@ class OperatorMode(TorchFunctionMode):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Call one operator, whose layout is already decided."""
+        if func == Tensor.__getitem__:
+            return promotion.indexed(*args)
         if func is torch.lstm:
             return _lstm(args, kwargs)
         if func is not call_script:

@@ -19,6 +19,10 @@ WRITE_NAMES = (
 )
 _IN_PLACE_WRITES = {Tensor.__setitem__, *(getattr(Tensor, f"{name}_") for name in WRITE_NAMES)}
 WRITES = {*_IN_PLACE_WRITES, *(getattr(owner, name) for owner in (torch, Tensor) for name in WRITE_NAMES)}
+_PUTS = {getattr(owner, name) for owner in (torch, Tensor) for name in ("index_put", "put")}
+_PUTS |= {Tensor.index_put_, Tensor.put_}
+#: A sum of no more terms than this loses about 1% in BF16.
+_FEW_TERMS = 32
 
 
 def is_dtype_error(error: BaseException) -> bool:
@@ -91,6 +95,10 @@ def refused_dtypes(error: BaseException, func: Any, args: Any, kwargs: dict[str,
 
 def call_promoting(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call an operator as `MixedDtypes` does."""
+    if func in _PUTS and args and args[0].dtype in _LOW and (args[3:] == (True,) or kwargs.get("accumulate")):
+        # Unlike `index_add_`, these round after each term.
+        total = call_in_one_dtype(func, (args[0].float(), *args[1:]), kwargs)
+        return args[0].copy_(total) if func in _IN_PLACE_WRITES else total.to(args[0].dtype)
     # The common ones are converted beforehand, since torch.compile cannot catch an operator's error.
     if func in WRITES and len({t.dtype for t in tensors_in(args, kwargs) if t.dtype in _FLOATS}) > 1:
         return call_in_one_dtype(func, args, kwargs)
@@ -100,6 +108,15 @@ def call_promoting(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not refused_dtypes(error, func, args, kwargs):
             raise
     return call_in_one_dtype(func, args, kwargs)
+
+
+def indexed(tensor: Tensor, key: Any) -> Tensor:
+    """`tensor[key]`, whose backward sums the gradients of repeated indices in FP32."""
+    if tensor.dtype in _LOW and tensor.requires_grad and torch.is_grad_enabled():
+        for part in key if isinstance(key, tuple) else (key,):
+            if isinstance(part, Tensor) and part.dtype != torch.bool and part.numel() > _FEW_TERMS:
+                return tensor.float()[key].to(tensor.dtype)
+    return Tensor.__getitem__(tensor, key)
 
 
 class MixedDtypes(TorchFunctionMode):
