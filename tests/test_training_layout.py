@@ -71,6 +71,12 @@ def written_after(m, y):
     return flat
 
 
+def assigned_data(m, y):
+    other = torch.zeros(1)
+    other.data = y
+    return other.view(-1) * y.sum()
+
+
 class Flattening(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -122,6 +128,7 @@ USES = {
     "a checkpoint's output": lambda m, y: written(torch.ravel)(m, checkpoint(m.b, y, use_reentrant=False)),
     "data": written(lambda y: y.data.view(-1)[:20]),
     "a copy": lambda m, y: torch.tensor(y).view(-1) * y.sum(),
+    "assigned data": assigned_data,
     "as_subclass": written(lambda y: y.as_subclass(torch.Tensor).flatten(1)),
     "a gradient inside": lambda m, y: torch.autograd.grad(m.b(y).sin().sum(), y, create_graph=True)[0].view(
         -1

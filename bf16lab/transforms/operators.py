@@ -16,8 +16,8 @@ from bf16lab.transforms.promotion import tensors_in
 from bf16lab.transforms.relayout import CONV_RANKS, Relaid, call_relaid, restore_all
 
 _HAS_WRITES = "_bf16lab_has_writes"
-#: These take a tensor as they take a list, so its class is not among the `types` of the call.
-_COPYING = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+#: These take over a tensor's strides, but do not list its class among the `types` of the call.
+_COPYING = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.data.__set__}  # type: ignore[attr-defined]
 
 
 def call_script(script: Any, /, *args: Any, **kwargs: Any) -> Any:
