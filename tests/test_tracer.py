@@ -116,3 +116,17 @@ def test_an_output_that_closes_over_a_tensor_is_made_anew_on_each_call():
     model = Net(lambda m, x: (lambda y: lambda: y)(m.layer(x)), layer=nn.Linear(4, 4))
     fast, x = optimize(model, (torch.randn(3, 4),), GRAPH), torch.randn(3, 4)
     torch.testing.assert_close(fast(x)(), model(x)())
+
+
+def test_a_check_that_compilers_skip_keeps_the_graph_and_is_still_made():
+    def forward(m, x):
+        y = m.layer(x)
+        if not torch.compiler.is_compiling() and (y > 100).any():
+            return y.clamp(max=100)
+        return y
+
+    model = Net(forward, layer=nn.Linear(4, 4))
+    fast = optimize(model, (torch.randn(3, 4),), GRAPH)
+    assert_agrees(model, fast, torch.randn(3, 4))
+    assert_agrees(model, fast, torch.randn(3, 4) * 1e4)
+    assert (fast.optimization.graph_calls, fast.optimization.eager_calls) == (1, 1)

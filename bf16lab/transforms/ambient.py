@@ -5,7 +5,6 @@ and would leave autocast on for the rest of a notebook.
 """
 
 import threading
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,11 +13,18 @@ from torch import nn
 
 from bf16lab import _torch
 from bf16lab.modes import LOW_DTYPES, Autocast, precision_is_set
+from bf16lab.openmp import FullTeams, is_restricted
 from bf16lab.transforms import scripted
+from bf16lab.transforms.backward import cover_backward
 from bf16lab.transforms.boundary import Entry
 from bf16lab.transforms.casting import Forward, widened_output
 from bf16lab.transforms.inspection import native_dtype
-from bf16lab.transforms.layout import ChannelsLast
+from bf16lab.transforms.operators import OperatorMode, call_in_mode
+from bf16lab.transforms.relayout import is_tracing, restore_all
+from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
+
+#: No optimizer skips a step here, so FP16 gradients are scaled with more room for their sums.
+_FIXED_SCALE = 2.0**4
 
 
 class _Switch:
@@ -49,19 +55,27 @@ def enable_auto_mixed_precision(
 
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     low = _Switch.dtype
-    if low is None or torch.compiler.is_compiling() or precision_is_set():
+    # A trace records the FP32 model. The switch applies when that is called.
+    if low is None or torch.compiler.is_compiling() or precision_is_set() or is_tracing():
         return _Switch.plain_call(module, *args, **kwargs)
     forward: Forward = partial(_Switch.plain_call, module)
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
         return forward(*args, **kwargs)
+    is_native = next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low
+    mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
+    if low == torch.float16 and torch.is_grad_enabled() and not is_native:
+        mode = ScaledProducts(True, LossScale(_FIXED_SCALE), "cpu")
+    forward = partial(call_in_mode, mode, forward)
     if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
-        with Autocast("cpu", low), ChannelsLast():  # Checkpointing runs a part again.
+        with Autocast("cpu", low):  # Checkpointing runs a part again.
             return forward(*args, **kwargs)
-    opaque = isinstance(module, torch.jit.ScriptModule) or _torch.uncompiled(module) is not module
     if isinstance(module, torch.jit.ScriptModule):
         forward = scripted.frozen_forward(module, forward, low)
-    with Autocast("cpu", low), nullcontext() if opaque else ChannelsLast():
+    with FullTeams(), Autocast("cpu", low):
         output = forward(*args, **kwargs)
-    if next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low:
-        return output
-    return widened_output(output, (args, kwargs), low, relaid=True)
+    restore_all(output)
+    if not is_native:
+        output = widened_output(output, (args, kwargs), low, relaid=False)
+    if mode.recomputes or is_restricted():
+        cover_backward(output, first_node, [FullTeams], mode)
+    return output

@@ -12,16 +12,16 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from bf16lab import _torch
 from bf16lab.transforms.graph.errors import CaptureError
-from bf16lab.transforms.graph.nodes import aten, traced
+from bf16lab.transforms.graph.nodes import aten, calls, evaluate, traced
 from bf16lab.transforms.randomness import is_random
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def require(condition: bool) -> None:
-    """Stop a graph on a call that breaks what it assumed of a size that depends on values."""
+    """Stop a graph on a call whose values break what the trace assumed."""
     if not condition:
-        raise ValueError("a size that depends on the input's values is not as it was traced")
+        raise ValueError("the input's values are not of the kind that was traced")
 
 
 torch.fx.node.has_side_effect(require)
@@ -40,6 +40,8 @@ class Recorder:
         self.nodes: dict[int, tuple[Tensor, Node]] = {}
         #: The nodes whose values follow from the weights alone.
         self.fixed: set[Node] = set()
+        #: The real values of the inputs, and of other nodes once `assume` has needed them.
+        self.examples: dict[Node, Any] = {}
         #: Where each symbol can be read: a node, and a dimension of it unless it is the node's own value.
         self._symbols: dict[Any, tuple[Node, int | None]] = {}
         self._expressions: dict[Any, Any] = {}
@@ -128,6 +130,21 @@ class Recorder:
                 break
             self._described(node, value if isinstance(result, Proxy) and node is result.node else None)
         return result.node if isinstance(result, Proxy) else result
+
+    def assume(self, question: Any, sources: list[Node]) -> bool:
+        """Answer a yes-or-no operator from the example, and make the graph stop where the answer differs."""
+        if any(
+            is_random(node.target) and not calls(node, aten.scaled_dot_product_attention)
+            for node in self.graph.nodes
+        ):
+            raise CaptureError("it branches on a tensor's value")
+        for node in self.graph.nodes:
+            evaluate(node, self.examples)
+        answer = bool(question(*(evaluate(source, self.examples) for source in sources)))
+        asked = self._described(self.graph.call_function(question, tuple(sources)), None)
+        same = self._described(self.graph.call_function(operator.eq, (asked, answer)), None)
+        self._described(self.graph.call_function(require, (same,)), None)
+        return answer
 
     def finish(self, results: list[Any]) -> Graph:
         """Close the graph, with these results."""

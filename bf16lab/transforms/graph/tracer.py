@@ -4,6 +4,7 @@ Every mode here belongs to the calling thread. `torch.export` would set flags fo
 server's other threads would see.
 """
 
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from bf16lab.transforms.graph.errors import CaptureError
 from bf16lab.transforms.graph.nodes import DROPOUTS, aten
 from bf16lab.transforms.graph.recorder import Recorder
 from bf16lab.transforms.graph.writes import without_write, written_into
+from bf16lab.transforms.origins import Origin, origin_of
 from bf16lab.transforms.randomness import is_random
 from bf16lab.transforms.sharing import lazy_copy
 
@@ -63,6 +65,7 @@ class Tracer(_torch.ThreadDispatchMode):
     def input(self, example: Tensor, index: int, free: Any) -> Tensor:
         fake = self.recorder.placeholder(example, free)
         self.recorder.node_of(fake).meta["input"] = index
+        self.recorder.examples[self.recorder.node_of(fake)] = example
         return self._new(_Variable(fake, owner="its inputs"))
 
     def _new(self, variable: _Variable, tensor: Tensor | None = None) -> Tensor:
@@ -132,6 +135,8 @@ class Tracer(_torch.ThreadDispatchMode):
             sources = [self.recorder.node_of(value) for value in values]
             if self.recorder.fixed.issuperset(sources):
                 return func(*(nodes.evaluate(source, {}) for source in sources))
+            if (packet is aten.equal or values[0].dtype == torch.bool) and _skipped_by_compilers():
+                return self.recorder.assume(func, sources)
         if _torch.writes_arguments(func):
             return self._in_place(func, args[0], values, named)
         result = self.recorder.call(func, *values, **named)
@@ -199,6 +204,15 @@ class Tracer(_torch.ThreadDispatchMode):
             whole = written_into(variable.parent.value, value, target, args, take, self.recorder.call)
             self._write(variable.parent, whole)
             variable.taken_from = whole
+
+
+def _skipped_by_compilers() -> bool:
+    """Whether the running code asks if it is being compiled, as code does that checks values only when it can."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    asking = next((f for f in frames if origin_of(f.f_globals.get("__name__")) is not Origin.RUNTIME), None)
+    return asking is not None and any(
+        name.endswith(("_compiling", "_exporting")) for name in asking.f_code.co_names
+    )
 
 
 def _flat(values: Any) -> list[Tensor]:
