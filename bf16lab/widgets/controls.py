@@ -50,8 +50,8 @@ _HELP: dict[object, str] = {
     "graph": "Fused, prepacked kernels, in seconds.",
     "compile": "torch.compile. It takes up to a minute.",
     "master": "FP32 master weights: exact updates.",
-    "split": "FP32 as two halves: exact, for SGD.",
-    "plain": "16-bit weights alone: loses updates.",
+    "split": "FP32 weights alone: exact, for SGD.",
+    "plain": "Rounded after each step: loses updates.",
     True: "Keeps small FP16 gradients from vanishing.",
     False: "Small FP16 gradients flush to zero.",
 }
