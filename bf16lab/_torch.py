@@ -237,3 +237,24 @@ def compiler_counts() -> tuple[int, int]:
 
     breaks = sum(counters["graph_break"].values()) + sum(counters["unimplemented"].values())
     return int(counters["stats"]["unique_graphs"]), breaks
+
+
+class NoHostSync(TorchDispatchMode):
+    """Inside, an operator that would make this thread wait for the GPU raises instead."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        waits = bool(reads_values)
+        if func.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put, torch.ops.aten.index_put_):
+            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
+        if not waits:
+            result = func(*args, **(kwargs or {}))
+            inputs = [t for t in tree_leaves(args) if isinstance(t, Tensor) and (t.ndim or not t.is_cpu)]
+            outputs = [t for t in tree_leaves(result) if isinstance(t, Tensor)]
+            # Some operators return their random seed on the CPU, beside the result.
+            if len({tensor.is_cpu for tensor in inputs + outputs[:1]}) < 2:
+                return result
+        raise RuntimeError(f"{func} waits for the GPU")

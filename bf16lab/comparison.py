@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bf16lab import executors
-from bf16lab.job import TABLES, Job
+from bf16lab.job import SCORE_LIMIT, TABLES, Job
 from bf16lab.progress import Progress
 from bf16lab.recipe import BEST_BF16, BEST_FP32, PASS_NAMES, Recipe
 from bf16lab.runner import Settings, require_workload
@@ -31,6 +31,7 @@ def compare(
     isa: str | None = None,
     executor: Any = None,
     time_limit: float = 20.0,
+    score_limit: float = SCORE_LIMIT,
     timeout: float = Settings.timeout,
     progress: Progress | bool = True,
     cancel: threading.Event | None = None,
@@ -41,8 +42,8 @@ def compare(
     `task` is "inference", for one call, or "training", for one whole step. With `instances`, that many pinned
     processes make calls at once. An `executor` runs the whole comparison on one of its hosts.
     A recipe that fails, crashes or is cancelled is a row with its reason. `time_limit` is the most seconds
-    spent timing one recipe; `isa` caps the CPU's instruction set. `on_update` gets the study so far after
-    each stage, speed first. docs/study.md has the details.
+    spent timing one recipe, and `score_limit` scoring it on all batches. `isa` caps the CPU's instruction set.
+    `on_update` gets the study so far after each stage, speed first. docs/study.md has the details.
     """
     ladder = TRAINING_LADDER if task == "training" else STANDARD_LADDER
     settings: dict[str, Any] = {
@@ -51,6 +52,7 @@ def compare(
         "instances": instances,
         "isa": isa,
         "timeout": timeout,
+        "score_limit": score_limit,
     }
     chosen = ladder if recipes is None else recipes
     job = Job.of(chosen, baseline=baseline, tables=tables, time_limit=time_limit, task=task, **settings)

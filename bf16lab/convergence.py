@@ -15,6 +15,8 @@ from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, f
 from bf16lab.progress import Progress, reporting
 from bf16lab.recipe import Recipe, as_recipes
 from bf16lab.runner import Session, Settings, TrialError
+from bf16lab.runner.course import scorable
+from bf16lab.study.records import coverage
 from bf16lab.turns import CancelledError
 from bf16lab.workloads import Workload, load_workload
 
@@ -124,6 +126,9 @@ def converge(
             notes.append(
                 "The workload has no train_batches, so it is tested on the batches that it trains on."
             )
+        tested = sum(batch.samples for batch in scorable(workload.all_batches))
+        if tested < workload.samples:
+            notes.append(f"The test is on {coverage(tested, workload.samples)}: the others have no labels.")
         result = Convergence(workload.name, workload.metric_name or "", steps, [], {}, notes)
         for index, recipe in enumerate(chosen):
             result = replace(result, problems={**result.problems, recipe.label: ""})

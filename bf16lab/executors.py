@@ -16,7 +16,7 @@ import torch
 
 from bf16lab.job import Job
 from bf16lab.runner import TrialError, pack_workload, stop_worker
-from bf16lab.runner.transport import Parcel
+from bf16lab.runner.transport import Parcel, memory_of
 from bf16lab.study import Study
 from bf16lab.turns import exclusive_job
 from bf16lab.workloads import Workload
@@ -56,10 +56,10 @@ def _sendable(workload: Workload | str) -> Parcel | str:
     if isinstance(workload, str):
         return workload
     try:
-        parcel = pack_workload(workload)
+        parcel = pack_workload(workload).parcel
     except Exception as error:
         raise ValueError(f"{workload.name} cannot be sent to an executor: {error}") from error
-    return Parcel(parcel.head, [np.frombuffer(raw, np.uint8) for raw in parcel.buffers])
+    return Parcel(parcel.head, [np.frombuffer(memory_of(raw), np.uint8) for raw in parcel.buffers])
 
 
 def run_all(

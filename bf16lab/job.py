@@ -15,7 +15,9 @@ from bf16lab.workloads import Workload, load_workload
 
 #: The optional tables, and the request that measures each. Memory and conversions come with the operators.
 TABLES = {"ops": "ops", "conversions": "ops", "errors": "errors"}
-_DOING = {"speed": "timing", "task_metric": "scoring", "ops": "profiling", "errors": "checking the layers of"}
+_DOING = {"speed": "timing", "scores": "scoring", "ops": "profiling", "errors": "checking the layers of"}
+#: The default for the most seconds spent scoring one recipe on the workload's batches.
+SCORE_LIMIT = 120.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Job:
     settings: Settings
     #: Another batch size than the workload's own.
     batch: int | None = None
+    score_limit: float = SCORE_LIMIT
 
     @classmethod
     def of(
@@ -37,19 +40,23 @@ class Job:
         tables: Iterable[str],
         time_limit: float,
         batch: int | None = None,
+        score_limit: float = SCORE_LIMIT,
         **settings: Any,
     ) -> "Job":
         """From `compare`'s options, checked."""
-        requests = {"speed", "task_metric"}
+        requests = {"speed", "scores"}
         for table in [tables] if isinstance(tables, str) else tables:
             if table not in TABLES:
                 raise unknown("table", table, TABLES)
             requests.add(TABLES[table])
-        if not time_limit > 0:
-            raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+        for name, limit in {"time_limit": time_limit, "score_limit": score_limit}.items():
+            if not limit > 0:
+                raise ValueError(f"{name} must be a positive number of seconds, not {limit!r}.")
         stages = tuple(stage for stage in _DOING if stage in requests)
         chosen = tuple(as_recipes(recipes))
-        return cls(chosen, as_recipes(baseline)[0], stages, time_limit, Settings(**settings), batch)
+        return cls(
+            chosen, as_recipes(baseline)[0], stages, time_limit, Settings(**settings), batch, score_limit
+        )
 
     def run(
         self,
@@ -66,9 +73,10 @@ class Job:
             report(0.0, f"loading {workload.name}")
             study = start_study(session, self.baseline)
             trials = [*study.trials, *(Trial(recipe=recipe) for recipe in self.recipes)]
-            # The baseline's tables follow the first recipe's speed, which is what a user waits for.
+            # The baseline's tables follow the first recipe's speed and scores, which a user waits for.
             steps = [(index, stage) for index in range(len(trials)) for stage in self.stages]
-            steps.sort(key=lambda step: step not in ((0, "speed"), (1, "speed")))
+            first = [(0, "speed"), (1, "speed"), (0, "scores"), (1, "scores")]
+            steps.sort(key=lambda step: first.index(step) if step in first else len(first))
             reached = 1
             for done, (index, stage) in enumerate(steps):
                 trial = trials[index]
@@ -76,6 +84,8 @@ class Job:
                     continue
                 # The baseline is timed beside each recipe, so it needs rounds of its own only when alone.
                 limit = self.time_limit if index else None if self.recipes else min(self.time_limit, 1.0)
+                if stage == "scores":  # It must end well before the worker is taken to hang.
+                    limit = min(self.score_limit, self.settings.timeout / 2)
                 try:
                     report(done / len(steps), f"{_DOING[stage]} {trial.recipe.label}")
                     trials[index] = advance(session, trial, stage, self.baseline, limit)
@@ -96,6 +106,12 @@ def start_study(session: Session, baseline: Recipe) -> Study:
     """Load the workload, which raises the model's own error if it does not run, and describe the machine."""
     workload = session.workload
     facts = session.request("describe")
+    machine, notes = session.request("machine"), [*facts["notes"], *session.notes]
+    fp32 = machine.capability("fp32", facts["device"])
+    if fp32 is not None and fp32.support == "unsupported":
+        raise TrialError(f"{fp32.device} is {fp32.evidence}")
+    if machine.threads < session.threads:
+        notes.append(f"OpenMP's limit allows {machine.threads} of the {session.threads} threads asked for.")
     subject = Subject(
         name=workload.name,
         inputs=workload.inputs,
@@ -104,17 +120,18 @@ def start_study(session: Session, baseline: Recipe) -> Study:
         random_inputs=workload.random_inputs,
         task=session.settings.task,
         batch=workload.batch_size,
+        samples=workload.samples,
         placement=[list(cpus) for cpus in session.placement],
         metric=workload.metric_name,
         noise=facts["noise"],
-        notes=[*facts["notes"], *session.notes],
+        notes=notes,
     )
-    return Study(subject, session.request("machine"), [Trial(recipe=baseline)])
+    return Study(subject, machine, [Trial(recipe=baseline)])
 
 
 def advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_limit: float | None) -> Trial:
     """`trial` with one more stage measured. A later stage that fails leaves the speed standing."""
-    arguments = (baseline, time_limit) if stage == "speed" else ()
+    arguments = {"speed": (baseline, time_limit), "scores": (time_limit,)}.get(stage, ())
     try:
         result = session.request(stage, trial.recipe, *arguments)
     except (TrialError, CancelledError) as error:
@@ -122,5 +139,10 @@ def advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_l
         if stage == "speed":
             return replace(trial, status="failed", notes=[reason])
         result = {"notes": [reason if reason == "Cancelled." else f"No {stage}: {reason}"]}
-    notes = list(dict.fromkeys([*trial.notes, *result.pop("notes", [])]))
-    return replace(trial, notes=notes, **result)
+    return updated(trial, result)
+
+
+def updated(trial: Trial, fields: dict[str, Any]) -> Trial:
+    """`trial` with the fields that the worker sent. Their notes join its own."""
+    notes = list(dict.fromkeys([*trial.notes, *fields.get("notes", [])]))
+    return replace(replace(trial, **fields), notes=notes)

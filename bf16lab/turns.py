@@ -1,6 +1,5 @@
 """One measurement at a time, across all of a user's threads, kernels and workers on this machine."""
 
-import getpass
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,8 +12,8 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 @cache
 def _lock(name: str, process: int) -> FileLock:
-    """A fork cannot use its parent's object."""
-    return FileLock(Path(tempfile.gettempdir()) / f"bf16lab-{getpass.getuser()}{name}.lock")
+    """A fork cannot use its parent's object. The user goes by number, since one in a container may have no name."""
+    return FileLock(Path(tempfile.gettempdir()) / f"bf16lab-{os.getuid()}{name}.lock")
 
 
 class CancelledError(Exception):

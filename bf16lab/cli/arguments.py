@@ -60,6 +60,7 @@ def _compare_options(add: Callable[..., object], default: str) -> None:
     add("--task", choices=["inference", "training"])
     add("--isa", help="run as an older CPU would: AVX2, AVX512_CORE or AVX512_CORE_BF16")
     add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
+    add("--score-limit", type=_amount, metavar="S", help="the most seconds spent scoring one on all batches")
 
 
 def parser() -> ArgumentParser:

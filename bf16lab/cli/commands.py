@@ -17,6 +17,7 @@ from bf16lab.messages import unknown
 from bf16lab.study import Study
 from bf16lab.study.files import FORMAT
 from bf16lab.study.findings import contenders
+from bf16lab.study.records import coverage
 from bf16lab.workloads import Workload, load_workload
 
 _LOADING = "batch data pretrained length table_rows"
@@ -51,7 +52,8 @@ def _workload(options: Namespace) -> Workload:
     for name in given.keys() - {"batch"}:
         raise ValueError(f"--{name.replace('_', '-')} does not apply to a workload from your own file.")
     path = Path(file).expanduser().resolve(strict=True)
-    sys.path.insert(0, str(path.parent))
+    # The file may import its neighbours, and from the current folder, as it can under `python -m bf16lab`.
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(Path.cwd())])
     names = runpy.run_path(str(path))
     if function not in names:
         raise unknown("function", function, [name for name, value in names.items() if callable(value)])
@@ -97,7 +99,7 @@ def hardware(options: Namespace) -> Answer:
 def compare(options: Namespace) -> Answer:
     """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
     _check_targets(options)
-    settings = _given(options, "task tables isa time_limit device threads instances")
+    settings = _given(options, "task tables isa time_limit score_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)
     judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
     misses = []
@@ -105,8 +107,11 @@ def compare(options: Namespace) -> Answer:
         if row.status == "failed":
             misses.append(f"{row.recipe} failed. {row.notes}")
             continue
+        part = coverage(int(row.samples), study.workload.samples)
         if options.budget is not None and not row.error <= options.budget:
             misses.append(f"{row.recipe} errs by {row.error:.2g}, over the budget of {options.budget:g}.")
+        elif options.budget is not None and part and study.workload.task == "inference":
+            misses.append(f"{row.recipe} was checked against the budget on only {part}.")
         misses += _too_slow(row.recipe, row.speedup, options)
     data = _about(study) | {"summary": _records(study.summary), "findings": study.findings, "missed": misses}
     return Answer(repr(study), data, misses, _writes(study, options))
@@ -136,7 +141,7 @@ def _failures(summary: pd.DataFrame, *names: str) -> list[str]:
 
 
 def sweep(options: Namespace) -> Answer:
-    settings = _given(options, "task isa time_limit device threads batches save")
+    settings = _given(options, "task isa time_limit score_limit device threads batches save")
     # By name, each batch size gets samples of its own.
     plain = ".py" not in options.workload and not _given(options, _LOADING)
     workload = options.workload if plain else _workload(options)

@@ -21,6 +21,8 @@ _CAPS_WITHOUT: dict[str, tuple[str, ...]] = {
     "bf16": ("SSE41", "AVX", "AVX2", "AVX2_VNNI", "AVX2_VNNI_2", "AVX512_CORE", "AVX512_CORE_VNNI"),
 }
 _CAPS_WITHOUT["fp16"] = (*_CAPS_WITHOUT["bf16"], "AVX512_CORE_BF16")
+#: How the names of AMD's GPUs begin: BF16 came with CDNA and RDNA 3, and TF32 with CDNA 3.
+_AMD_NATIVE = {"bf16": ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"), "tf32": ("gfx94", "gfx95")}
 
 
 def isa_cap() -> str | None:
@@ -39,14 +41,29 @@ def support(precision: str, device: str | torch.device = "cpu") -> Support:
     if device.type == "cuda":
         if not torch.cuda.is_available():
             return "unsupported"
+        if torch.version.hip:
+            return _amd_support(precision, amd_architecture(device))
         capability = torch.cuda.get_device_capability(device)
         if capability >= ((5, 3) if precision == "fp16" else (8, 0)):
             return "native"
         return "unsupported" if precision == "tf32" else "emulated"
     if device.type != "cpu" or precision == "tf32":
         return "unsupported"
+    if "fp16_arith" in native_flags(precision):
+        return "native"  # On Arm, PyTorch has FP16 kernels of its own, and never asks oneDNN for any.
     native = native_flags(precision) and isa_cap() not in _CAPS_WITHOUT[precision]
     return "native" if native and _onednn.has_kernels(LOW_DTYPES[precision]) else "emulated"
+
+
+def amd_architecture(device: torch.device) -> str:
+    """Such as "gfx90a". The capability numbers that ROCm reports are not NVIDIA's."""
+    return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
+
+
+def _amd_support(precision: str, architecture: str) -> Support:
+    if precision == "fp16" or architecture.startswith(_AMD_NATIVE[precision]):
+        return "native"
+    return "unsupported" if precision == "tf32" else "emulated"
 
 
 def native_flags(precision: str) -> list[str]:

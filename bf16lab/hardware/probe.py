@@ -9,28 +9,42 @@ import torch
 import torch.nn.functional as F
 
 from bf16lab import __version__, _onednn, onednn_log
-from bf16lab.hardware.capability import PRECISIONS, isa_cap, native_flags, support
+from bf16lab.hardware.capability import PRECISIONS, amd_architecture, isa_cap, native_flags, support
 from bf16lab.hardware.machine import Capability, Device, Machine
-from bf16lab.modes import LOW_DTYPES, Float32Math, exact, synchronize
+from bf16lab.messages import brief
+from bf16lab.modes import LOW_DTYPES, Autocast, Float32Math, synchronize
+from bf16lab.openmp import FullTeams, usable_threads
 from bf16lab.turns import exclusive_turn
 
 
 def probe_hardware() -> Machine:
     """Describe this machine. The first call takes about a second, and later ones return the same answer."""
-    return _probe(torch.get_num_threads())
+    with FullTeams():
+        return _probe(usable_threads(torch.get_num_threads()))
 
 
 @cache
 def _probe(threads: int) -> Machine:
     import psutil
 
-    devices = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(torch.cuda.device_count()))]
     with exclusive_turn():
+        cpu, capabilities = _describe(torch.device("cpu"))
+        devices = [cpu]
+        for index in range(torch.cuda.device_count()):
+            try:
+                gpu, measured = _describe(torch.device("cuda", index))
+            except Exception as error:  # It is too old for this build of torch, full, or held by another.
+                why = f"not usable: {brief(error)}"
+                capabilities += [
+                    Capability(f"cuda:{index}", precision, "unsupported", why, "", None, None)
+                    for precision in ("fp32", *PRECISIONS)
+                ]
+            else:
+                devices.append(gpu)
+                capabilities += measured
         return Machine(
-            devices=tuple(Device(str(device), _name(device), _bandwidth(device)) for device in devices),
-            capabilities=tuple(
-                _measure(d, precision) for d in devices for precision in ("fp32", *PRECISIONS)
-            ),
+            devices=tuple(devices),
+            capabilities=tuple(capabilities),
             threads=threads,
             memory_gb=round(psutil.virtual_memory().total / 2**30, 1),
             isa_cap=isa_cap(),
@@ -41,6 +55,11 @@ def _probe(threads: int) -> Machine:
                 "system": f"{platform.system()} {platform.machine()}",
             },
         )
+
+
+def _describe(device: torch.device) -> tuple[Device, list[Capability]]:
+    described = Device(str(device), _name(device), _bandwidth(device))
+    return described, [_measure(device, precision) for precision in ("fp32", *PRECISIONS)]
 
 
 def _name(device: torch.device) -> str:
@@ -66,6 +85,8 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _evidence(device: torch.device, precision: str) -> str:
+    if device.type == "cuda" and torch.version.hip:
+        return amd_architecture(device)
     if device.type == "cuda":
         return "compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
     if precision == "fp32":
@@ -85,8 +106,9 @@ def _measure(device: torch.device, precision: str) -> Capability:
     rows, width = (4096, 4096) if device.type == "cuda" else (64 * max(4, torch.get_num_threads()), 1024)
     if verdict == "emulated":
         rows //= 4
-    with exact(device), Float32Math(device.type, precision == "tf32"):
-        x, weight = (torch.randn(n, width, device=device).to(dtype) for n in (rows, width))
+    random = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    with torch.no_grad(), Autocast(device.type, None), Float32Math(device.type, precision == "tf32"):
+        x, weight = (random(n, width).to(dtype) for n in (rows, width))
         kernels = [partial(F.linear, x, weight)]
         if not _onednn.why_unavailable(device, dtype):
             packed = _onednn.operator("pack_linear")(weight, rows)
@@ -95,5 +117,7 @@ def _measure(device: torch.device, precision: str) -> Capability:
         with onednn_log.recording() as log:
             kernels[-1]()
     ran = [entry.implementation for entry in onednn_log.primitives(log) if entry.kind != "reorder"]
-    kernel = f"oneDNN {ran[0]}" if ran else "cuBLAS" if device.type == "cuda" else "PyTorch's own, not oneDNN"
+    kernel = f"oneDNN {ran[0]}" if ran else "PyTorch's own, not oneDNN"
+    if device.type == "cuda":
+        kernel = "hipBLAS" if torch.version.hip else "cuBLAS"
     return describe(kernel, max(rates), rates[0])

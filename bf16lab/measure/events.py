@@ -20,7 +20,10 @@ DTYPES = {
     "c10::BFloat16": ("bf16", 2),
     "c10::Half": ("fp16", 2),
     "double": ("fp64", 8),
+    # The name of int64 is the compiler's: GCC's, Clang's on Linux, and Clang's on macOS.
     "long int": ("int64", 8),
+    "long": ("int64", 8),
+    "long long": ("int64", 8),
     "int": ("int32", 4),
     "bool": ("bool", 1),
 }

@@ -1,24 +1,24 @@
 """What measuring inference and training have in common: the loaded workload, and its prepared variants."""
 
 import gc
-import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 import torch
 from torch import nn
 
-from bf16lab import metrics, trees
+from bf16lab import trees
 from bf16lab.hardware import Machine, probe_hardware
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.measure.fit import require_fit
 from bf16lab.measure.timing import LEAST_ROUNDS, Clock, time_pair
 from bf16lab.messages import counted
 from bf16lab.recipe import Recipe
+from bf16lab.runner.scoring import Scores
 from bf16lab.transforms.build import prepare
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.transforms.twin import twin
@@ -54,7 +54,8 @@ class BaseBench:
         self.placement = placement
         #: Called often. It raises once the user has cancelled.
         self.check: Callable[[], None] = lambda: None
-        self.workload, self.batches = workload, workload.all_batches
+        self.workload = workload
+        self.batches = [workload.all_batches[0], *(batch for batch in workload.batches if batch.samples)]
         model = workload.model
         if device is not None:
             model = twin(model, lambda tensor: tensor.detach().to(device))
@@ -62,7 +63,8 @@ class BaseBench:
         place = trees.device_of(model, self.batches[0])
         if placement and place.type != "cpu":
             raise ValueError(f"instances= divides a CPU's cores, and the model is on {place}.")
-        require_fit(workload, model, place, training=not self.shares_weights, copies=len(placement) or 1)
+        example_only = replace(workload, batches=(), train_batches=())
+        require_fit(example_only, model, place, training=not self.shares_weights, copies=len(placement) or 1)
         start = time.perf_counter()
         self.source = prepare(model, (self.batches[0].args, self.batches[0].kwargs), share=owned)
         self.prepare_s = time.perf_counter() - start
@@ -96,13 +98,10 @@ class BaseBench:
             gc.collect()
 
     def _scored(self, reference: Any, output: Any) -> dict[str, Any]:
-        """A trial's `error`, `outputs` and `notes`."""
-        kwargs = self.batches[0].kwargs
-        try:
-            error = metrics.worst_error(reference, output, kwargs)
-        except metrics.MismatchError as mismatch:
-            return {"error": math.inf, "notes": [f"Mismatch: {mismatch}"]}
-        return {"error": error, "outputs": metrics.describe_outputs(reference, output, kwargs), "notes": []}
+        """A trial's `error`, `outputs` and `notes`, on the example alone."""
+        scores = Scores(None)
+        scores.add(self.batches[0], reference, output)
+        return scores.fields()
 
     def _time(self, result: dict[str, Any], baseline: Clock, recipe: Clock, time_limit: float) -> None:
         self._record(result, time_pair(baseline, recipe, time_limit))

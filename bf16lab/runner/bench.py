@@ -1,8 +1,7 @@
 """The requests of `compare`, for inference."""
 
-import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -14,11 +13,17 @@ from bf16lab.measure import memory
 from bf16lab.measure.instances import Instances, take_turns
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
+from bf16lab.messages import brief
 from bf16lab.modes import exact, synchronize
 from bf16lab.recipe import Recipe
 from bf16lab.runner.base import BaseBench, Placement, Variant
+from bf16lab.runner.scoring import Scores
 from bf16lab.transforms.build import apply_recipe, report_of
+from bf16lab.turns import CancelledError
 from bf16lab.workloads import Batch, Workload
+
+#: FP32 outputs beyond this size are computed again for each recipe.
+MAX_REFERENCE_BYTES = 256 << 20
 
 
 @cache
@@ -31,6 +36,11 @@ def _weight_bytes(variant: Variant) -> int:
     return variant.held_bytes - memory.spare_bytes(variant.model)
 
 
+def _own_copy(output: Any) -> Any:
+    """A model may reuse an output's memory in its next call, and a metric may write to it."""
+    return trees.map_tensors(torch.Tensor.clone, output)
+
+
 class Bench(BaseBench):
     shares_weights = True
 
@@ -38,7 +48,10 @@ class Bench(BaseBench):
         self, workload: Workload, device: str | torch.device | None, placement: Placement = (), *, owned: bool
     ) -> None:
         super().__init__(workload, device, placement, owned=owned)
-        self.reference = self._output(self.variant(Recipe()).model, self.batches[0])
+        self.references: list[Any] = []
+        self.reference_bytes = 0
+        self.reference = _own_copy(self._output(self.variant(Recipe()).model, self.batches[0]))
+        self.references.append(self.reference)
         again = self._output(self.variant(Recipe()).model, self.batches[0], seed=1)
         self.noise = self._scored(self.reference, again)["error"]
 
@@ -114,13 +127,52 @@ class Bench(BaseBench):
             "left": list(map(list, report.left)),
         }
 
-    def task_metric(self, recipe: Recipe) -> dict[str, Any]:
-        score, labelled = self.workload.metric, [batch for batch in self.batches if batch.target is not None]
-        if score is None or not labelled:
-            return {}
-        model = self.variant(recipe).model
-        values = [float(score(self._output(model, batch), batch.target)) for batch in labelled]
-        return {"task_metric": statistics.fmean(values)}
+    def _reference_for(self, index: int) -> Any:
+        """FP32's output for a batch. The first ones are kept for the next recipe."""
+        if index < len(self.references):
+            return self.references[index]
+        reference = _own_copy(self._output(self.variant(Recipe()).model, self.batches[index]))
+        self.reference_bytes += sum(t.numel() * t.itemsize for t in trees.named_tensors(reference).values())
+        if index == len(self.references) and self.reference_bytes <= MAX_REFERENCE_BYTES:
+            self.references.append(reference)
+        return reference
+
+    def _outputs(
+        self, recipe: Recipe, scores: Scores, seconds: float, least: int = 1
+    ) -> Iterator[tuple[Batch, Any, Any]]:
+        """Yield each batch with FP32's output and the recipe's, and add them to `scores`.
+
+        It ends early once `seconds` have passed and `least` batches are done, or when the recipe raises.
+        """
+        model, deadline = self.variant(recipe).model, time.monotonic() + seconds
+        for index, batch in enumerate(self.batches):
+            self.check()
+            if index >= least and time.monotonic() > deadline:
+                return
+            try:
+                reference = self._reference_for(index)
+            except Exception as error:
+                error.add_note(f"FP32 raised it on batch {index}, where the example is batch 0.")
+                raise
+            try:
+                repeats_reference = recipe == Recipe() and not self.noise
+                output = _own_copy(reference) if repeats_reference else self._output(model, batch)
+            except CancelledError:
+                raise
+            except Exception as error:
+                scores.add_failure(batch, f"Batch {index}, which FP32 answers, raised {brief(error)}")
+                return
+            yield batch, reference, output
+            scores.add(batch, reference, output)
+
+    def scores(self, recipe: Recipe, seconds: float) -> dict[str, Any]:
+        """The error, the outputs' table and the task metric over all batches, or as many as time allows."""
+        if len(self.batches) == 1 and self.workload.metric is None:
+            return {}  # They came with the speed.
+        scores = Scores(self.workload.metric)
+        for _ in self._outputs(recipe, scores, seconds):
+            pass
+        return scores.fields()
 
     def ops(self, recipe: Recipe) -> dict[str, Any]:
         variant = self.variant(recipe)

@@ -12,10 +12,11 @@ import torch
 
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.messages import brief
+from bf16lab.openmp import FullTeams, usable_threads
 from bf16lab.runner import transport
 from bf16lab.runner.base import BaseBench
 from bf16lab.runner.benches import BENCHES
-from bf16lab.runner.packing import pack_workload, require_workload, source_times
+from bf16lab.runner.packing import pack_request, pack_workload, require_workload, source_times
 from bf16lab.runner.process import WorkerLostError, WorkerProcess
 from bf16lab.runner.settings import Settings
 from bf16lab.turns import CancelledError, exclusive_turn
@@ -33,6 +34,7 @@ class _Shared:
     worker: WorkerProcess | None = None
     started_with: object = None
     sources: dict[str, float] = {}  # noqa: RUF012
+    settings: dict[str, str] = {}  # noqa: RUF012
     loaded: object = None
 
 
@@ -91,10 +93,11 @@ class Session:
 
     def _choose_place(self) -> None:
         try:
-            self.parcel = pack_workload(self.workload)
+            packed = pack_workload(self.workload)
         except Exception as error:
             self._stay_here(brief(error))
             return
+        self.parcel = packed.parcel
         self.identity = (
             self.parcel.digest(),
             self.settings.device,
@@ -104,8 +107,12 @@ class Session:
         )
         sources, started_with = source_times(), (self.settings.environment(), Path.cwd())
         edited = any(_Shared.sources.get(path, changed) != changed for path, changed in sources.items())
-        if edited or started_with != _Shared.started_with:
+        # A fresh import is the only way back from an assignment, and the only way to empty a module's caches.
+        reassigned = any(packed.settings.get(name, old) != old for name, old in _Shared.settings.items())
+        if edited or reassigned or started_with != _Shared.started_with:
             stop_worker()
+            _Shared.settings = {}
+        _Shared.settings = _Shared.settings | packed.settings
         _Shared.sources, _Shared.started_with = sources, started_with
 
     def _stay_here(self, reason: str) -> None:
@@ -138,11 +145,13 @@ class Session:
 
     def _remote(self, method: str, args: tuple[Any, ...], *more: transport.Parcel) -> Any:
         assert _Shared.worker is not None
-        parcels = [transport.pack((method, self.threads, args)), *more]
+        parcels = [pack_request((method, self.threads, args)), *more]
         try:
             status, result = _Shared.worker.request(parcels, self.cancel, self.settings.timeout)
         except WorkerLostError as lost:
             raise TrialError(str(lost)) from None
+        if status == "device lost":
+            stop_worker()
         if status == "cancelled":
             raise CancelledError
         if status == "too large":
@@ -157,8 +166,8 @@ class Session:
     def _here(self) -> Iterator[None]:
         before = torch.get_num_threads()
         try:
-            torch.set_num_threads(self.threads)
-            with exclusive_turn(self._check):
+            torch.set_num_threads(usable_threads(self.threads))
+            with exclusive_turn(self._check), FullTeams():
                 yield
         except TooLargeError:
             raise

@@ -1,7 +1,6 @@
 """The requests of `converge`: one training run at a time, advanced a few steps per request."""
 
 import math
-import statistics
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,12 +12,17 @@ from torch import Tensor
 from bf16lab import _torch, hardware, trees
 from bf16lab.measure.step import Stepping, gradient_rows, training_conditions
 from bf16lab.recipe import Recipe
+from bf16lab.runner.scoring import weighted_mean
 from bf16lab.runner.training import TrainingBench
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.workloads import Batch
 
-MAX_HELD_OUT_BATCHES = 8
 MAX_GRADIENT_NORM = 1.0
+
+
+def scorable(batches: list[Batch]) -> list[Batch]:
+    """The batches with labels. If none has any, the loss needs none."""
+    return [batch for batch in batches if batch.target is not None] or batches
 
 
 @dataclass
@@ -63,7 +67,7 @@ class CourseBench(TrainingBench):
             with training_conditions(self.source.device, run.seed + run.done), run.arithmetic():
                 loss = run.stepping.forward(batch)[1]
                 loss.backward()
-            losses.append(loss.item())
+            losses.append((loss.item(), batch.samples))
             dense = [
                 w for w in run.stepping.model.parameters() if w.grad is not None and not w.grad.is_sparse
             ]
@@ -76,7 +80,7 @@ class CourseBench(TrainingBench):
         skipped = run.stepping.model.optimization.skipped_steps  # type: ignore[union-attr]
         return {
             "step": step,
-            "loss": statistics.fmean(losses),
+            "loss": weighted_mean(losses),
             **self._evaluate(),
             **shares,
             "skipped_steps": skipped,
@@ -109,10 +113,12 @@ class CourseBench(TrainingBench):
         stepping.model.eval()
         losses, scores = [], []
         with training_conditions(self.source.device), torch.no_grad(), self.run.arithmetic():
-            for batch in self.batches[:MAX_HELD_OUT_BATCHES]:
+            for batch in scorable(self.batches):
+                self.check()
                 output, loss = stepping.forward(batch)
-                losses.append(loss.item())
-                scores.append(math.nan if metric is None else float(metric(output, batch.target)))
+                losses.append((loss.item(), batch.samples))
+                if metric is not None:
+                    scores.append((float(metric(output, batch.target)), batch.samples))
         for module, training in modes.items():
             module.training = training
-        return {"test_loss": statistics.fmean(losses), "metric": statistics.fmean(scores)}
+        return {"test_loss": weighted_mean(losses), "metric": weighted_mean(scores)}

@@ -2,39 +2,150 @@
 
 import pickle
 import sys
-import sysconfig
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
 
-from bf16lab.runner import transport
+from bf16lab.runner import module_state, transport
+from bf16lab.runner.libraries import is_installed, is_users
 from bf16lab.workloads import Workload
 
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+@dataclass(frozen=True)
+class Packed:
+    parcel: transport.Parcel
+    #: The state of each name that the code reads in the user's modules, such as "config.GAIN".
+    settings: dict[str, str]
 
 
-def _is_library(name: str) -> bool:
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name.partition(".")[0] in ("torch", "transformers", "bf16lab") or path.startswith(_LIBRARIES)
+class _Settings:
+    """Stands for the assignments in the user's modules. They are known only once all before it is pickled."""
 
 
-def pack_workload(workload: Workload) -> transport.Parcel:
-    """The user's own classes go by value: importing them again would lose what was patched or set since."""
-    kinds = {type(module) for module in workload.model.modules()}
-    for kind in kinds:
-        if _is_library(kind.__module__) and not _is_library(
-            getattr(kind.forward, "__module__", None) or "torch"
-        ):
-            raise pickle.PicklingError(f"{kind.__name__}.forward has been patched")
-    names = {kind.__module__ for kind in kinds if not _is_library(kind.__module__)}
-    return transport.pack(workload, by_value=[sys.modules[name] for name in names if name in sys.modules])
+def _first(value: Any, *_: object) -> Any:
+    return value
+
+
+def _assigned(assignments: list[Any], rest: list[Any]) -> list[Any]:
+    return assignments + rest
+
+
+class _WorkloadPickler(transport.Pickler):
+    """Also sends the settings that the pickled code reads from modules which the worker imports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads = module_state.Reads()
+        self.settings: dict[str, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _Settings):
+            found = self.reads.new_assignments()
+            sendable = [assignment for assignment in found if self._record(assignment)]
+            return (_assigned, (sendable, _Settings())) if found else (list, ())
+        if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
+            self.reads.add_module(value.__name__)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType):
+            self.reads.add_function(value)
+        if reduced is NotImplemented and (isinstance(value, (type, FunctionType)) or _is_wrapper(value)):
+            self.reads.add_imported(value)
+        return reduced
+
+    def _record(self, assignment: module_state.Assignment) -> bool:
+        """False for a value such as a lock. For that, the worker keeps what its own import made."""
+        name = ".".join([assignment.module, *assignment.path])
+        try:
+            self.settings[name] = transport.pack(assignment.value).digest()
+        except Exception:
+            if isinstance(assignment.value, (dict, list, tuple)) or is_users(
+                type(assignment.value).__module__
+            ):
+                raise pickle.PicklingError(f"{name} holds something that cannot be pickled") from None
+            return False
+        return True
+
+
+def _is_wrapper(value: Any) -> bool:
+    """Whether it is a decorated function, such as one under `functools.cache`, which is pickled by name."""
+    return callable(value) and "__wrapped__" in getattr(value, "__dict__", ())
+
+
+class _LenientPickler(_WorkloadPickler):
+    """For a digest only: what cannot be pickled counts by its type."""
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        known = type(value) in self.dispatch_table or isinstance(value, (type, FunctionType))
+        if reduced is not NotImplemented or known:
+            return reduced
+        try:
+            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            return str, (type(value).__name__,)
+
+    def _record(self, assignment: module_state.Assignment) -> bool:
+        return True
+
+
+class _Call:
+    """Unpickles as the result of a call. The arguments are pickled in order."""
+
+    def __init__(self, function: Any, *args: Any) -> None:
+        self.function, self.args = function, args
+
+    def __reduce__(self) -> Any:
+        return self.function, self.args
+
+
+def _with_settings(value: Any, *more: Any) -> _Call:
+    """Unpickles as `value`, and makes the assignments that its code depends on."""
+    return _Call(_first, value, more, _Call(module_state.apply, _Settings(), module_state.this_process()))
+
+
+def _kinds(workload: Workload) -> list[Any]:
+    return list(dict.fromkeys(type(module) for module in workload.model.modules()))
+
+
+def _pack(pickler: _WorkloadPickler, workload: Workload, *more: Any) -> transport.Parcel:
+    names = {kind.__module__ for kind in _kinds(workload) if is_users(kind.__module__)}
+    by_value = [sys.modules[name] for name in names if name in sys.modules]
+    return pickler.pack(_with_settings(workload, *more), by_value)
+
+
+def _patched(workload: Workload) -> list[tuple[str, Any]]:
+    """The user's functions that were put into a library's classes, which the worker would import unpatched."""
+    bases = dict.fromkeys(base for kind in _kinds(workload) for base in kind.__mro__)
+    return [
+        (f"{base.__name__}.{name}", value)
+        for base in bases
+        if not is_users(base.__module__)
+        for name, value in vars(base).items()
+        if isinstance(value, FunctionType) and is_users(value.__module__)
+    ]
+
+
+def pack_workload(workload: Workload) -> Packed:
+    """The user's own layers go by value: importing them again would lose what was patched or set since."""
+    for name, _ in _patched(workload):
+        raise pickle.PicklingError(f"{name} has been patched")
+    pickler = _WorkloadPickler()
+    return Packed(_pack(pickler, workload), pickler.settings | pickler.reads.definitions)
+
+
+def pack_request(request: Any) -> transport.Parcel:
+    """A request may hold the user's code too, such as the metric of `tune`."""
+    return _WorkloadPickler().pack(_with_settings(request))
 
 
 def fingerprint(workload: Workload) -> str:
-    """It changes with the model's weights, attributes and code, and with the inputs. Empty if it cannot be sent."""
+    """A digest that changes with the data, and with the model's weights, attributes, code and settings."""
     try:
-        return pack_workload(workload).digest()
+        return _pack(_LenientPickler(), workload, _patched(workload)).digest()
     except Exception:
-        return ""
+        return transport.content_digest([list(workload.model.state_dict().items()), workload.all_batches])
 
 
 def source_times() -> dict[str, float]:
@@ -42,7 +153,7 @@ def source_times() -> dict[str, float]:
     times = {}
     for module in list(sys.modules.values()):
         path = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(path, str) and not path.startswith(_LIBRARIES):
+        if isinstance(path, str) and not is_installed(path):
             with suppress(OSError):
                 times[path] = Path(path).stat().st_mtime
     return times

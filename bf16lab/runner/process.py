@@ -43,7 +43,9 @@ class WorkerProcess:
             start_new_session=True,
         )
         self.replies: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.outbox: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
+        for work in (self._listen, self._write):
+            threading.Thread(target=work, daemon=True).start()
 
     @property
     def alive(self) -> bool:
@@ -56,11 +58,17 @@ class WorkerProcess:
                 self.replies.put(transport.read(stream))
         self.replies.put(None)
 
-    def _send(self, *parcels: transport.Parcel) -> None:
+    def _write(self) -> None:
+        """In a thread, so that the timeout and a cancel also hold while a worker does not read."""
         assert self.process.stdin is not None
-        with suppress(BrokenPipeError):  # The listener reports the death.
-            for parcel in parcels:
-                transport.write(self.process.stdin, parcel)
+        with suppress(OSError), self.process.stdin as stream:  # The listener reports the death.
+            while (parcel := self.outbox.get()) is not None:
+                transport.write(stream, parcel)
+                del parcel  # It holds the model's weights.
+
+    def _send(self, *parcels: transport.Parcel) -> None:
+        for parcel in parcels:
+            self.outbox.put(parcel)
 
     def request(
         self, parcels: list[transport.Parcel], cancel: threading.Event, timeout: float
@@ -109,6 +117,4 @@ class WorkerProcess:
         self.process.wait()
         self.log.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
-        with suppress(OSError):
-            if self.process.stdin is not None:
-                self.process.stdin.close()
+        self.outbox.put(None)

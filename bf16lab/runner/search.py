@@ -1,7 +1,6 @@
 """The requests of `tune` and `blame`."""
 
 import math
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,58 +14,71 @@ from bf16lab.measure.profile import profile
 from bf16lab.modes import exact
 from bf16lab.recipe import BEST_FP32, Recipe
 from bf16lab.runner.bench import Bench
+from bf16lab.runner.scoring import Scores, Weighted, weighted_mean
 from bf16lab.transforms.blame import Judge, Repair, Search, repair
-from bf16lab.workloads import Batch
 
-MAX_UNSEEN_BATCHES = 8
+#: About how often `blame` runs the model on each batch.
+_RUNS_OF_A_SEARCH = 60
 
 #: A module with less than this share of the error is no culprit, even if it is most of what is left.
 _NEGLIGIBLE = 0.01
 
 
 class SearchBench(Bench):
-    def _scorer(self, metric: metrics.Metric, batches: list[Batch]) -> Callable[[nn.Module], float]:
-        references = [self._output(self.variant(Recipe()).model, batch) for batch in batches]
-        return lambda model: statistics.fmean(
-            metrics.score(metric, reference, self._output(model, batch), batch.kwargs)
-            for reference, batch in zip(references, batches, strict=True)
-        )
+    def _scorer(self, metric: metrics.Metric, count: int) -> Callable[[nn.Module], float]:
+        """A function that scores a model on the first `count` batches."""
+
+        def score(model: nn.Module, index: int) -> tuple[float, int]:
+            batch, reference = self.batches[index], self._reference_for(index)
+            return metrics.score(metric, reference, self._output(model, batch), batch.kwargs), batch.samples
+
+        return lambda model: weighted_mean([score(model, index) for index in range(count)])
 
     @property
     def _searched(self) -> int:
-        """How many batches a search may see. The next few check its result."""
+        """How many batches the search of `tune` may see. All the others check its result."""
         return max(1, min(2, len(self.batches) // 3))
 
-    def _judge(self, metric: metrics.Metric, seconds: float) -> Judge:
-        deadline, batches = time.monotonic() + seconds, self.batches[: self._searched]
-        guide = None
+    def _judge(self, metric: metrics.Metric, count: int, seconds: float) -> Judge:
+        deadline, guide = time.monotonic() + seconds, None
         if metric == "top1":
             has_scores = any(metrics.is_scores(*item) for item in trees.named_tensors(self.reference).items())
-            guide = self._scorer("kl", batches) if has_scores else None
+            guide = self._scorer("kl", count) if has_scores else None
         power = 2 if metric in ("relative", "centred") else 1
-        return Judge(self._scorer(metric, batches), power, guide, lambda: time.monotonic() > deadline)
+        return Judge(self._scorer(metric, count), power, guide, lambda: time.monotonic() > deadline)
 
-    def score(self, recipe: Recipe, metric: metrics.Metric, budget: float) -> tuple[float, float]:
-        """The metric on the search's batches and, if that is within the budget, on unseen ones."""
-        model, unseen = self.variant(recipe).model, self.batches[self._searched :][:MAX_UNSEEN_BATCHES]
-        seen = self._scorer(metric, self.batches[: self._searched])(model)
-        if not (unseen and seen <= budget):
-            return math.inf if math.isnan(seen) else seen, math.nan
-        checked = self._scorer(metric, unseen)(model)
-        return seen, math.inf if math.isnan(checked) else checked
+    def check_budget(
+        self, recipe: Recipe, metric: metrics.Metric, budget: float, seconds: float
+    ) -> tuple[float, float, dict[str, Any]]:
+        """The metric on the search's batches and, if that is within the budget, on the others.
+
+        The third value holds a trial's scores on the same batches, and says how many samples those are.
+        """
+        scores, values = Scores(self.workload.metric), Weighted()
+        for batch, reference, output in self._outputs(recipe, scores, seconds, least=self._searched + 1):
+            if len(values) == self._searched and weighted_mean(values) > budget:
+                break
+            value = metrics.score(metric, reference, output, batch.kwargs)
+            values.append((math.inf if math.isnan(value) else value, batch.samples))
+        values += scores.errors[len(values) :]  # A batch on which the recipe raised counts as infinite.
+        seen, unseen = values[: self._searched], values[self._searched :]
+        return weighted_mean(seen), weighted_mean(unseen), scores.fields()
 
     def blame(
         self, recipe: Recipe, metric: metrics.Metric, most: int, seconds: float
-    ) -> list[dict[str, Any]]:
-        judge = self._judge(metric, seconds)
-        judge.score(self.variant(Recipe()).model)  # A metric that does not apply raises here.
-        search = Search(self.source, recipe, judge)
+    ) -> tuple[list[dict[str, Any]], int]:
+        """The table's rows, and how many samples they rest on: all, if the search has time for all."""
+        start = time.monotonic()
+        self._scorer(metric, 1)(self.variant(Recipe()).model)  # A metric that does not apply raises here.
+        affordable = seconds / (_RUNS_OF_A_SEARCH * (time.monotonic() - start))
+        count = int(min(len(self.batches), max(self._searched, affordable)))
+        search = Search(self.source, recipe, self._judge(metric, count, seconds))
         least = _NEGLIGIBLE * search.weight(("",))
         culprits = takewhile(lambda path: search.weight((path,)) >= least, search.culprits())
-        return search.rows(list(islice(culprits, most)))
+        return search.rows(list(islice(culprits, most))), sum(b.samples for b in self.batches[:count])
 
     def repair(self, recipe: Recipe, metric: metrics.Metric, budget: float, seconds: float) -> Repair:
-        judge = self._judge(metric, seconds)
+        judge = self._judge(metric, self._searched, seconds)
         wide, narrow = self._module_ms(BEST_FP32), self._module_ms(recipe)
         floor = 1e-3 * wide[""]
 

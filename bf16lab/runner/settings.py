@@ -13,7 +13,7 @@ from bf16lab.messages import require_count, unknown
 from bf16lab.runner.benches import BENCHES
 
 #: oneDNN's names for the instruction sets that a comparison can be capped at, with MKL's.
-ISA_CAPS = {"AVX2": "AVX2", "AVX512_CORE": "AVX512", "AVX512_CORE_BF16": "AVX512_E2"}
+ISA_CAPS = {"AVX2": "AVX2", "AVX512_CORE": "AVX512", "AVX512_CORE_BF16": "AVX512_E3"}
 _SET_BY_DASK = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_")
 
 
@@ -63,6 +63,8 @@ class Settings:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path)}
         for name in ("PYTEST_CURRENT_TEST", *_SET_BY_DASK * self.hosted):
             environment.pop(name, None)
+        # Otherwise OpenMP may start fewer threads than oneDNN has divided its work among.
+        environment["OMP_DYNAMIC"] = "false"
         if self.isa:
             environment |= {"ONEDNN_MAX_CPU_ISA": self.isa, "MKL_ENABLE_INSTRUCTIONS": ISA_CAPS[self.isa]}
         if self.isa == "AVX2" and torch.backends.cpu.get_cpu_capability() == "AVX512":

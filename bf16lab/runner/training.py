@@ -143,8 +143,8 @@ class TrainingBench(BaseBench):
         medians = map(statistics.median, zip(*phases, strict=True))
         return result | {"phases_ms": dict(zip(PHASES, medians, strict=True))}
 
-    def task_metric(self, recipe: Recipe) -> dict[str, Any]:
-        """One step says nothing of accuracy. `converge` does."""
+    def scores(self, recipe: Recipe, seconds: float) -> dict[str, Any]:
+        """The errors are those of the example's step, and the study says so. `converge` uses all the data."""
         return {}
 
     def ops(self, recipe: Recipe) -> dict[str, Any]:

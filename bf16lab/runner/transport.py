@@ -1,6 +1,7 @@
 """Messages between this process and its own worker. Tensors cross as raw bytes, outside the pickle."""
 
 import copyreg
+import ctypes
 import io
 import pickle
 import struct
@@ -23,7 +24,7 @@ from bf16lab import trees
 
 @dataclass(frozen=True)
 class Parcel:
-    """A pickled value. Its buffers are views of the tensors' own memory."""
+    """A pickled value. Each buffer is a tensor of bytes or a view of an array, and shares the original's memory."""
 
     head: bytes
     buffers: list[Any]
@@ -32,15 +33,28 @@ class Parcel:
         """Changes when anything in the value does: a weight, an attribute, the code of a notebook's class."""
         digest = xxhash.xxh3_128(self.head)
         for buffer in self.buffers:
-            digest.update(buffer)
+            digest.update(memory_of(buffer))
         return digest.hexdigest()
 
     def open(self) -> Any:
         return pickle.loads(self.head, buffers=self.buffers)
 
 
+def memory_of(buffer: Any) -> memoryview:
+    """A buffer's bytes, for use at once.
+
+    `Tensor.numpy` would make a copy-on-write tensor copy itself, and pin the storage of any other.
+    """
+    if not isinstance(buffer, Tensor):
+        return memoryview(buffer)
+    address = getattr(buffer, "const_data_ptr", buffer.data_ptr)()
+    memory: Any = (ctypes.c_ubyte * buffer.numel()).from_address(address)
+    memory.owner = buffer
+    return memoryview(memory).cast("B")
+
+
 def _tensor(raw: Any, dtype: torch.dtype, shape: list[int], order: list[int], device: str) -> Tensor:
-    stored = torch.from_numpy(raw).view(dtype).view(shape)
+    stored = torch.as_tensor(raw, device="cpu").view(dtype).view(shape)
     return stored.permute([order.index(dim) for dim in range(len(order))]).detach().to(device)
 
 
@@ -52,31 +66,73 @@ def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
 
 
-class _Pickler(cloudpickle.Pickler):
+def _set_module_state(module: nn.Module, state: tuple[Any, dict[str, Any]]) -> None:
+    module.__setstate__(state[0])
+    for name, value in state[1].items():
+        object.__setattr__(module, name, value)
+
+
+def _set_class_state(kind: type, state: tuple[Any, Any, list[str]]) -> None:
+    """cloudpickle reuses a class that it has made before, which still has the attributes deleted since."""
+    set_state, attributes, names = state
+    set_state(kind, attributes)
+    for name in [name for name in vars(kind) if name not in names and not name.startswith("__")]:
+        delattr(kind, name)
+
+
+class _Placeholder(bytearray):
+    """Takes a tensor's place among pickle's buffers."""
+
+    tensor: Tensor
+
+
+class Pickler(cloudpickle.Pickler):
+    """Packs one value."""
+
+    def __init__(self) -> None:
+        head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        super().__init__(head, protocol=5, buffer_callback=buffers.append)
+        self.head, self.buffers = head, buffers
+
+    def pack(self, value: Any, by_value: Sequence[ModuleType] = ()) -> Parcel:
+        """The classes and functions of the modules in `by_value` are sent whole, and not by name."""
+        with ExitStack() as undo:
+            for module in by_value:
+                if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                    cloudpickle.register_pickle_by_value(module)
+                    undo.callback(cloudpickle.unregister_pickle_by_value, module)
+            self.dump(value)
+        sources = [(memoryview(buffer).obj, buffer) for buffer in self.buffers]
+        buffers = [own.tensor if isinstance(own, _Placeholder) else buffer.raw() for own, buffer in sources]
+        return Parcel(self.head.getvalue(), buffers)
+
     def reducer_override(self, value: Any) -> Any:
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
         if plain and value.numel() and not (value.is_quantized or value.is_meta or value.is_nested):
             attributes = vars(value) or None, None, None, _set_attributes
             if isinstance(value, nn.Parameter):
                 return _parameter, (value.detach(), value.requires_grad), *attributes
-            raw, order = trees.stored_bytes(value)
+            placeholder = _Placeholder()
+            placeholder.tensor, order = trees.stored_bytes(value.resolve_neg())
             shape = [value.shape[dim] for dim in order]
-            return _tensor, (raw.numpy(), value.dtype, shape, order, str(value.device)), *attributes
-        if isinstance(value, nn.Module) and is_parametrized(value):  # These refuse to be pickled.
-            return copyreg.__newobj__, (type(value),), vars(value)  # type: ignore[attr-defined]
-        return super().reducer_override(value)
+            arguments = pickle.PickleBuffer(placeholder), value.dtype, shape, order, str(value.device)
+            return _tensor, arguments, *attributes
+        if isinstance(value, nn.Module):
+            blank = copyreg.__newobj__, (type(value),)  # type: ignore[attr-defined]
+            if is_parametrized(value):  # These refuse to be pickled.
+                return *blank, vars(value)
+            if isinstance(state := object.__getstate__(value), tuple):  # `nn.Module` leaves out slots.
+                return *blank, (value.__getstate__(), state[1]), None, None, _set_module_state
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            make, arguments, state, *_, set_state = reduced
+            names = [name for name in vars(value) if not name.startswith("__")]
+            return make, arguments, (set_state, state, names), None, None, _set_class_state
+        return reduced
 
 
-def pack(value: Any, by_value: Sequence[ModuleType] = ()) -> Parcel:
-    """The classes and functions of the modules in `by_value` are sent whole, and not by name."""
-    head, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    with ExitStack() as undo:
-        for module in by_value:
-            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-                cloudpickle.register_pickle_by_value(module)
-                undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(head, protocol=5, buffer_callback=buffers.append).dump(value)
-    return Parcel(head.getvalue(), [buffer.raw() for buffer in buffers])
+def pack(value: Any) -> Parcel:
+    return Pickler().pack(value)
 
 
 def content_digest(value: Any) -> str:
@@ -84,30 +140,38 @@ def content_digest(value: Any) -> str:
     digest = xxhash.xxh3_128()
     for part in trees.parts(value):
         if isinstance(part, Tensor) and part.layout == torch.strided and not is_lazy(part):
-            digest.update(trees.stored_bytes(part)[0].numpy())  # type: ignore[arg-type]
+            digest.update(memory_of(trees.stored_bytes(part)[0]))
+        elif isinstance(part, np.ndarray) and not part.dtype.hasobject:
+            digest.update(part.tobytes())
         elif isinstance(part, (str, int, float)):
             digest.update(repr(part).encode())
     return digest.hexdigest()
 
 
+#: What comes before each part of a message: its size, and whether it is a tensor.
+_PART = struct.Struct("<Q?")
+_COUNT = struct.Struct("<Q")
+
+
 def write(stream: IO[bytes], parcel: Parcel) -> None:
-    parts = [parcel.head, *parcel.buffers]
-    stream.write(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)))
-    for part in parts:
-        stream.write(part)
+    stream.write(_COUNT.pack(1 + len(parcel.buffers)))
+    for part in (parcel.head, *parcel.buffers):
+        memory = memory_of(part)
+        stream.write(_PART.pack(memory.nbytes, isinstance(part, Tensor)))
+        stream.write(memory)
     stream.flush()
 
 
 def read(stream: Any) -> Parcel:
     """Raises EOFError once the other side has gone."""
 
-    def take(size: int) -> Any:
-        # Torch's allocator aligns the memory, as kernels expect of a weight.
-        buffer = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()
-        if stream.readinto(buffer) != size:
+    def take(size: int, is_tensor: bool = False) -> Any:
+        # A tensor is read straight into storage of torch's own, which is aligned and can be shared copy-on-write.
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu") if is_tensor else bytearray(size)
+        if stream.readinto(memory_of(buffer)) != size:
             raise EOFError
         return buffer
 
-    sizes = take(8 * int(take(8).view(np.uint64)[0])).view(np.uint64)
-    head, *buffers = (take(int(size)) for size in sizes)
-    return Parcel(head.tobytes(), buffers)
+    (count,) = _COUNT.unpack(take(_COUNT.size))
+    head, *buffers = (take(*_PART.unpack(take(_PART.size))) for _ in range(count))
+    return Parcel(bytes(head), buffers)

@@ -16,10 +16,22 @@ from bf16lab.allocation import keep_freed_memory
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.events import SCRATCH
 from bf16lab.messages import brief
+from bf16lab.openmp import usable_threads
 from bf16lab.runner import transport
 from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL
 from bf16lab.turns import CancelledError, exclusive_turn
+
+
+def device_failure() -> str:
+    """The error that a GPU now gives to every call, as after a device-side assert. Only a new process mends it."""
+    try:
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if torch.cuda.memory_reserved(index):
+                torch.cuda.synchronize(index)
+    except RuntimeError as error:
+        return brief(error)
+    return ""
 
 
 def main(reply_descriptor: int) -> None:
@@ -58,7 +70,7 @@ def main(reply_descriptor: int) -> None:
                 gc.collect()
                 args = inbox.get().open(), *args
             status = "failed"
-            torch.set_num_threads(threads)
+            torch.set_num_threads(usable_threads(threads))
             with exclusive_turn(check):
                 if method == "load":
                     workload, device, task, placement = args
@@ -72,6 +84,10 @@ def main(reply_descriptor: int) -> None:
         except Exception as error:
             reply = transport.pack(
                 ("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc()))
+            )
+        if failure := device_failure():
+            reply = transport.pack(
+                ("device lost", (failure, "The GPU can run nothing more in this process."))
             )
         sys.stdout.flush()
         transport.write(replies, reply)

@@ -13,6 +13,7 @@ from bf16lab.messages import (
     filled_columns,
     interval,
 )
+from bf16lab.study.tables import coverage_notes
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study
@@ -71,7 +72,7 @@ def notes(study: "Study") -> list[str]:
     """Each note once, with the recipes that it is about."""
     labels: dict[str, list[str]] = {}
     for label, trial in zip(study.labels, study.trials, strict=True):
-        for note in trial.notes:
+        for note in [*trial.notes, *coverage_notes(trial, study.workload)]:
             labels.setdefault(note, []).append(label)
     about = {
         note: "; ".join(names) if len(names) < 4 else f"{len(names)} recipes"

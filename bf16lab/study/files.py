@@ -12,14 +12,21 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from bf16lab.hardware.limits import free_bytes
 from bf16lab.hardware.machine import Capability, Device, Machine
 from bf16lab.messages import brief
 from bf16lab.recipe import Recipe
+from bf16lab.study import schema
 from bf16lab.study.records import Subject, Trial
 
 FORMAT = "bf16lab-study"
-VERSION = 2
-MAX_BYTES = 256 << 20
+VERSION = 3
+#: A study of a large model takes 2 MB.
+MAX_BYTES = 64 << 20
+#: The most memory that a byte of JSON takes once it is parsed.
+_MEMORY_PER_BYTE = 30
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
@@ -29,7 +36,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("x", encoding="utf-8") as file:
+        with draft.open("x", encoding="utf-8", errors="replace") as file:
             if target.exists():
                 shutil.copymode(target, draft)
             file.write(text)
@@ -59,7 +66,9 @@ def _strict(value: Any) -> Any:
 
 
 def _lenient(value: dict[str, Any]) -> Any:
-    return float(value["float"]) if value.keys() == {"float"} else value
+    return (
+        float(value["float"]) if len(value) == 1 and value.get("float") in ("nan", "inf", "-inf") else value
+    )
 
 
 def encode(document: dict[str, Any]) -> str:
@@ -72,18 +81,29 @@ def encode(document: dict[str, Any]) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
+    """The bytes of a file, which is refused if it is too large to open."""
     source = Path(path).expanduser()
-    if source.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for a study.")
+    _require_small(source.stat().st_size, path)
     return source.read_bytes()
+
+
+def _require_small(size: int, origin: object) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"{origin} is over the limit of {MAX_BYTES >> 20} MB for a study or a sweep.")
 
 
 @contextmanager
 def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterator[dict[str, Any]]:
     """The document in `text`. An error inside the block is reported as damage to it."""
     noun = form.removeprefix("bf16lab-")
+    _require_small(len(text), origin)
+    too_large = f"{origin} is too large to open in the memory that is free."
+    if _MEMORY_PER_BYTE * len(text) > free_bytes():
+        raise ValueError(too_large)
     try:
         document = json.loads(text, object_hook=_lenient)
+    except MemoryError:
+        raise ValueError(too_large) from None
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(
             f"{origin} is not a {noun}, or is cut short: it is not valid JSON ({error})."
@@ -93,13 +113,20 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
         other = found.removeprefix("bf16lab-")
         hint = f" It is a {other}: use {other.title()}.load." * (other in ("study", "sweep"))
         raise ValueError(f"{origin} is JSON, but not a bf16lab {noun}.{hint}")
-    if document.get("version") not in range(1, newest + 1):
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{origin} is a damaged {noun}: its `version` is {version!r:.40}.")
+    if version > newest:
         raise ValueError(
-            f"{origin} is in {noun} format {document.get('version')!r}, and this bf16lab reads up to {newest}. "
+            f"{origin} is in {noun} format {version}, and this bf16lab reads up to {newest}. "
             "Upgrade bf16lab to open it."
         )
     try:
         yield document
+    except MemoryError:
+        raise ValueError(too_large) from None
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{origin} is a damaged {noun}: {error}.") from None
     except Exception as error:
         raise ValueError(f"{origin} is a damaged {noun} ({brief(error)}).") from None
 
@@ -115,9 +142,16 @@ def as_document(created: str, workload: Subject, machine: Machine, trials: list[
     }
 
 
+def objects_at(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """The object or objects under a key. Anything else there is damage, which the schema reports later."""
+    value = document.get(key)
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+
+
 def _to_version_2(document: dict[str, Any]) -> None:
-    document["workload"] |= {"task": "inference", "batch": None, "placement": []}
-    for trial in document["trials"]:
+    for workload in objects_at(document, "workload"):
+        workload |= {"task": "inference", "batch": None, "placement": []}
+    for trial in objects_at(document, "trials"):
         trial |= {
             "phases_ms": {},
             "gradient_error": math.nan,
@@ -125,18 +159,35 @@ def _to_version_2(document: dict[str, Any]) -> None:
             "serving": {},
             "baseline_serving": {},
         }
-        for row in trial["conversions"]:
+        for row in objects_at(trial, "conversions"):
             row["phase"] = "forward"
 
 
+def _to_version_3(document: dict[str, Any]) -> None:
+    for workload in objects_at(document, "workload"):
+        workload["samples"] = None
+    for trial in objects_at(document, "trials"):
+        trial |= {"error_samples": 0, "metric_samples": 0}
+
+
 #: Each changes a document of one version, from 1 up, into the next.
-_MIGRATIONS = [_to_version_2]
+_MIGRATIONS = [_to_version_2, _to_version_3]
+
+
+def migrate(document: dict[str, Any]) -> None:
+    """Bring a study's document to the newest format, in place."""
+    version = document.get("version")
+    if type(version) is not int or not 1 <= version <= VERSION:
+        raise ValueError(f"a study's `version` is {version!r:.40}, and this bf16lab reads up to {VERSION}")
+    for step in _MIGRATIONS[version - 1 :]:
+        step(document)
+    document["version"] = VERSION
 
 
 def from_document(document: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `Study`."""
-    for migrate in _MIGRATIONS[int(document["version"]) - 1 :]:
-        migrate(document)
+    """The arguments of `Study`, from a document of any format, which is checked whole."""
+    migrate(document)
+    document = schema.checked(document, schema.Study)
     machine = document["machine"]
     machine["devices"] = tuple(Device(**entry) for entry in machine["devices"])
     machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])

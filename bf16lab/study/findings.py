@@ -25,8 +25,9 @@ def _measured(study: "Study") -> pd.DataFrame:
     return rows.sort_values("speedup", ascending=False).set_index("recipe")
 
 
-def _marked(study: "Study") -> str:
-    return f" (on {study.workload.caveat})" if study.workload.caveat else ""
+def _marked(study: "Study", label: object) -> str:
+    caveat = study.workload.caveat_for(study.trials[study.labels.index(str(label))].error_samples)
+    return f" (on {caveat})" if caveat else ""
 
 
 def _training(study: "Study") -> bool:
@@ -61,7 +62,7 @@ def _verdict(study: "Study") -> Iterator[str]:
     if best["speedup_low"] > 1 or (math.isnan(best["speedup_low"]) and best["speedup"] > _CLEAR_IN_ONE_ROUND):
         yield (
             f"The fastest recipe runs at {speed} the speed of {baseline}, with a relative error of "
-            f"{best['error']:.2g}{_marked(study)}: use {study.recipes[str(best.name)]!r}."
+            f"{best['error']:.2g}{_marked(study, best.name)}: use {study.recipes[str(best.name)]!r}."
         )
     else:
         yield f"No recipe here clearly beats {baseline}: the fastest, {best.name}, runs at {speed} its speed."
@@ -161,8 +162,9 @@ def _hidden_damage(study: "Study") -> Iterator[str]:
     if not (hidden.empty or _training(study)):
         row = hidden.sort_values("top1").iloc[-1]
         yield (
-            f"Under {row['recipe']}, {row['top1']:.1%} of top-1 choices change{_marked(study)}, although the relative "
-            f'error is {row["relative"]:.2%} ({row["centred"]:.2%} mean-centred); try tune(metric="kl").'
+            f"Under {row['recipe']}, {row['top1']:.1%} of top-1 choices change{_marked(study, row['recipe'])}, "
+            f"although the relative error is {row['relative']:.2%} ({row['centred']:.2%} mean-centred); "
+            'try tune(metric="kl").'
         )
 
 

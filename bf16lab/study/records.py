@@ -10,6 +10,11 @@ from bf16lab.recipe import Recipe
 Rows = list[dict[str, Any]]
 
 
+def coverage(scored: int | None, total: int | None) -> str:
+    """Words such as "64 of 400 samples". Empty if all were scored, or if a file did not record it."""
+    return f"{scored} of {total} samples" if scored and total and scored < total else ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     """The workload that was measured, without its weights or data."""
@@ -19,6 +24,8 @@ class Subject:
     task: str = "inference"
     #: The samples in one call, if known.
     batch: int | None = None
+    #: The samples in all batches together, if known.
+    samples: int | None = None
     #: The CPUs of each instance. Empty for one process that is not pinned.
     placement: list[list[int]] = field(default_factory=list)
     device: str
@@ -39,6 +46,10 @@ class Subject:
         """What must be said beside any error figure."""
         return randomness(self.random_weights, self.random_inputs)
 
+    def caveat_for(self, scored: int | None) -> str:
+        """What must be said beside a figure that rests on this many samples."""
+        return ", ".join(filter(None, [self.caveat, coverage(scored, self.samples)]))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
@@ -56,6 +67,9 @@ class Trial:
     baseline_serving: dict[str, float] = field(default_factory=dict)
     error: float = math.nan
     task_metric: float = math.nan
+    #: How many samples the errors rest on, and how many the task metric does. 0 where that is not known.
+    error_samples: int = 0
+    metric_samples: int = 0
     peak_mb: float = math.nan
     passes: list[list[str]] = field(default_factory=list)
     left: list[list[str]] = field(default_factory=list)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bf16lab.measure.timing import LEAST_ROUNDS
 from bf16lab.messages import figure, interval
-from bf16lab.study.records import Trial
+from bf16lab.study.records import Trial, coverage
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study
@@ -40,6 +40,11 @@ class Run:
     @property
     def row(self) -> Any:
         return self.study.summary.iloc[self.study.labels.index(self.label)]
+
+    def on_part(self, scored: int) -> str:
+        """Words to follow a figure that rests on only `scored` of the samples. Otherwise empty."""
+        part = coverage(scored, self.study.workload.samples)
+        return f" on {part}" if part else ""
 
     def rows(self, table: str) -> pd.DataFrame:
         """Its part of one of the study's tables, under its `name`."""
@@ -94,13 +99,17 @@ def verdict(run: Run, rival: Run) -> str:
     ]
     errors = {"Output error": "error"} | ({"Gradient error": "gradient_error"} if trial.gradients else {})
     for title, field in errors.items():
-        own, others = (percent(getattr(one.trial, field)) for one in (run, rival))
-        basis = f"on {workload.caveat}" if workload.caveat else "relative L2, to FP32"
+        own = percent(getattr(trial, field))
+        others = percent(getattr(rival.trial, field)) + rival.on_part(rival.trial.error_samples)
+        caveat = workload.caveat_for(trial.error_samples)
+        basis = f"on {caveat}" if caveat else "relative L2, to FP32"
         each.append(tile(title, own, basis, "" if plain else theirs(others)))
     if workload.metric and not math.isnan(run.baseline.trial.task_metric):
         same = rival.study.workload.metric == workload.metric
         own, others = (figure(one.trial.task_metric, 4) for one in (run, rival))
-        each.append(tile(workload.metric.capitalize(), own, theirs(others) if same else ""))
+        others += rival.on_part(rival.trial.metric_samples)
+        part = run.on_part(trial.metric_samples).strip()
+        each.append(tile(workload.metric.capitalize(), own, part, theirs(others) if same else ""))
     own, others = (figure(one.trial.peak_mb) for one in (run, rival))
     each.append(tile("Peak memory", own and f"{own} MB", theirs(others and f"{others} MB")))
     shown = "bf16" if precision == "fp32" else precision

@@ -66,17 +66,17 @@ class Study:
     @cached_property
     def errors(self) -> pd.DataFrame:
         """The error and range of each module call."""
-        return tables.with_caveat(tables.errors(self._trials), self.workload)
+        return tables.on_example(tables.errors(self._trials), self.workload)
 
     @cached_property
     def gradients(self) -> pd.DataFrame:
         """For training: the error of each parameter's gradient."""
-        return tables.with_caveat(tables.gradients(self._trials), self.workload)
+        return tables.on_example(tables.gradients(self._trials), self.workload)
 
     @cached_property
     def outputs(self) -> pd.DataFrame:
         """The error of each output, by several metrics."""
-        return tables.with_caveat(tables.stacked(self._trials, "outputs"), self.workload)
+        return tables.outputs(self._trials, self.workload)
 
     @cached_property
     def passes(self) -> pd.DataFrame:
@@ -142,9 +142,7 @@ class Study:
     @classmethod
     def from_json(cls, text: str | bytes, origin: object = "The text") -> "Study":
         with files.opened(text, origin, files.FORMAT, files.VERSION) as document:
-            study = cls.from_document(document)
-            repr(study)  # Reads every table, so that damage shows now and not in some later cell.
-        return study
+            return cls.from_document(document)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         return files.write_atomically(path, self.to_json())

@@ -9,7 +9,7 @@ import pandas as pd
 
 from bf16lab.measure.step import PHASES, total_error
 from bf16lab.measure.timing import Speedup, speedup
-from bf16lab.study.records import Rows, Subject, Trial
+from bf16lab.study.records import Rows, Subject, Trial, coverage
 
 Trials = Mapping[str, Trial]
 
@@ -35,6 +35,7 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
         notes = [*trial.notes, *(workload.notes if index == 0 else [])]
         if workload.caveat and trial.status == "ok":
             notes.append(f"Error is on {workload.caveat}.")
+        notes += coverage_notes(trial, workload)
         training = {f"{phase}_ms": trial.phases_ms.get(phase, math.nan) for phase in PHASES}
         training["gradient_error"] = trial.gradient_error
         rows.append(
@@ -47,12 +48,21 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
                     name: float(getattr(trial, name))
                     for name in ("error", "task_metric", "setup_s", "peak_mb")
                 },
+                "samples": trial.error_samples or math.nan,
                 **(_serving(trials, index, workload, times) if workload.placement else {}),
                 **(training if workload.task == "training" else {}),
                 "notes": " ".join(notes),
             }
         )
     return pd.DataFrame(rows)
+
+
+def coverage_notes(trial: Trial, workload: Subject) -> list[str]:
+    """A sentence for each figure that rests on only part of the data."""
+    errors = "The errors are" if workload.task == "training" else "The error is"
+    counts = {errors: trial.error_samples, f"The {workload.metric} is": trial.metric_samples}
+    parts = {words: coverage(count, workload.samples) for words, count in counts.items()}
+    return [f"{words} on {part}." for words, part in parts.items() if part]
 
 
 def _serving(trials: Trials, index: int, workload: Subject, times: list[float]) -> dict[str, float]:
@@ -109,8 +119,14 @@ def errors(trials: Trials) -> pd.DataFrame:
     return table
 
 
-def with_caveat(table: pd.DataFrame, workload: Subject) -> pd.DataFrame:
-    return table.assign(caveat=workload.caveat)
+def on_example(table: pd.DataFrame, workload: Subject) -> pd.DataFrame:
+    """A table that was measured on the example alone, with its caveat."""
+    return table.assign(caveat=workload.caveat_for(workload.batch))
+
+
+def outputs(trials: Trials, workload: Subject) -> pd.DataFrame:
+    caveats = [workload.caveat_for(trial.error_samples) for trial in trials.values() for _ in trial.outputs]
+    return stacked(trials, "outputs").assign(caveat=pd.Series(caveats, dtype=str))
 
 
 def passes(trials: Trials) -> pd.DataFrame:

@@ -20,7 +20,7 @@ from bf16lab.messages import (
     interval,
 )
 from bf16lab.recipe import Recipe
-from bf16lab.study import Study, files
+from bf16lab.study import Study, files, schema
 
 _FORMAT, _VERSION = "bf16lab-sweep", 1
 _COLUMNS = (
@@ -158,7 +158,11 @@ class Sweep:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Sweep":
-        with files.opened(files.read(path), path, _FORMAT, _VERSION) as document:
+        with files.opened(files.read(path), path, _FORMAT, _VERSION) as saved:
+            for point in files.objects_at(saved, "points"):
+                for study in files.objects_at(point, "study"):
+                    files.migrate(study)
+            document = schema.checked(saved, schema.Sweep)
             points = [
                 Point(
                     Setting(**p["setting"]),
@@ -168,11 +172,9 @@ class Sweep:
                 )
                 for p in document["points"]
             ]
-            result = cls(
+            return cls(
                 document["name"], [Recipe(**r) for r in document["recipes"]], points, document["identity"]
             )
-            repr(result)
-        return result
 
     def _cells(self) -> list[list[str]]:
         remote = any(point.host for point in self.points)

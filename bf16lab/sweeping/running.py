@@ -125,15 +125,15 @@ def _counts(name: str, values: Any) -> list[int]:
 
 
 def _identity(workload: Workload | str, job: Job) -> str:
-    """Equal for the same layers, weights, example and options, also in another process."""
+    """Equal for the same layers, weights, attributes, data and options, also in another process."""
     content: object = workload
     if isinstance(workload, Workload):
-        content = (
-            repr(workload.model),
-            list(workload.model.state_dict().items()),
-            workload.args,
-            workload.kwargs,
-        )
+        model = workload.model
+        attributes = [
+            [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
+            for module in model.modules()
+        ]
+        content = repr(model), list(model.state_dict().items()), attributes, workload.all_batches
     plan = job.recipes, job.baseline, job.stages, replace(job.settings, timeout=0)
     return transport.content_digest((content, repr(plan)))
 

@@ -4,13 +4,33 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, figure
 from bf16lab.recipe import Recipe
 from bf16lab.study import Study
+from bf16lab.study.records import coverage
+
+
+class Score(NamedTuple):
+    """A recipe's metric on the batches of the search, and on the others. NaN where there are none."""
+
+    error: float
+    held_out_error: float
+    #: Whether the two cover every sample.
+    complete: bool = True
+
+    def within(self, budget: float) -> bool:
+        return self.error <= budget and not self.held_out_error > budget
+
+    def meets(self, budget: float) -> bool:
+        return self.within(budget) and self.complete
+
+    def undecided(self, budget: float) -> bool:
+        """Whether it was within the budget when the time ran out."""
+        return self.within(budget) and not self.complete
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -23,25 +43,28 @@ class Tuning:
     #: Everything that was timed.
     study: Study
     #: Each recipe's metric on the batches of the search, and on those it did not see.
-    scores: dict[Recipe, tuple[float, float]]
+    scores: dict[Recipe, Score]
     #: What the search found out about single modules, worst first.
     blame: pd.DataFrame
     notes: list[str]
 
+    def _score(self, recipe: Recipe) -> Score:
+        return self.scores.get(recipe, Score(math.nan, math.nan))
+
     @property
     def error(self) -> float:
-        return self.scores[self.recipe][0]
+        return self.scores[self.recipe].error
 
     @property
     def held_out_error(self) -> float:
         """NaN if the workload has only one batch."""
-        return self.scores[self.recipe][1]
+        return self.scores[self.recipe].held_out_error
 
     @property
     def missed_budget(self) -> bool:
         """Whether a low precision was tried, and none met the budget."""
         low = [recipe for recipe in self.study.recipes.values() if recipe.precision != "fp32"]
-        return bool(low) and not any(meets(self.scores[r], self.budget) for r in low if r in self.scores)
+        return bool(low) and not any(self._score(recipe).meets(self.budget) for recipe in low)
 
     @property
     def speedup(self) -> float:
@@ -51,15 +74,14 @@ class Tuning:
     def tried(self) -> pd.DataFrame:
         """A row for each recipe. Here `error` is the metric that was asked for."""
         recipes = list(self.study.recipes.values())
-        errors, unseen = zip(
-            *(self.scores.get(recipe, (math.nan, math.nan)) for recipe in recipes), strict=True
-        )
+        scores = [self._score(recipe) for recipe in recipes]
         return self.study.summary[
             ["recipe", "status", "median_ms", "speedup", "speedup_low", "speedup_high"]
         ].assign(
-            error=errors,
-            held_out_error=unseen,
-            meets_budget=[meets(pair, self.budget) for pair in zip(errors, unseen, strict=True)],
+            error=[score.error for score in scores],
+            held_out_error=[score.held_out_error for score in scores],
+            samples=self.study.summary["samples"],
+            meets_budget=[score.meets(self.budget) for score in scores],
             chosen=[recipe == self.recipe for recipe in recipes],
             notes=self.study.summary["notes"],
             caveat=self.study.workload.caveat,
@@ -82,6 +104,8 @@ class Tuning:
         rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
         for row in list[Any](self.tried.itertuples()):
             verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
+            if self._score(self.study.recipes[row.recipe]).undecided(self.budget):
+                verdict = f"checked on {coverage(int(row.samples), self.study.workload.samples)}"
             numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
             rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
         return title, rows
@@ -96,7 +120,3 @@ class Tuning:
 
     def _repr_html_(self) -> str:
         return f"{self.as_html()}<pre>{escape(self.code)}</pre>"
-
-
-def meets(scores: tuple[float, float], budget: float) -> bool:
-    return scores[0] <= budget and not scores[1] > budget

@@ -10,14 +10,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from bf16lab.job import advance, start_study
+from bf16lab.job import advance, start_study, updated
 from bf16lab.messages import listing, unknown
 from bf16lab.metrics import METRICS, Metric
 from bf16lab.progress import Progress, reporting
 from bf16lab.recipe import BEST_BF16, BEST_FP32, CHOICES, Recipe
 from bf16lab.runner import Session, Settings, TrialError
 from bf16lab.study import Study, Trial
-from bf16lab.tuning.result import Tuning, meets
+from bf16lab.study.records import coverage
+from bf16lab.tuning.result import Score, Tuning
 from bf16lab.turns import CancelledError
 from bf16lab.workloads import Workload
 
@@ -52,7 +53,7 @@ class _Tuner:
     deadline: _Deadline
     say: Any
     trials: dict[Recipe, Trial] = field(default_factory=dict)
-    scores: dict[Recipe, tuple[float, float]] = field(default_factory=dict)
+    scores: dict[Recipe, Score] = field(default_factory=dict)
     blame: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -71,19 +72,42 @@ class _Tuner:
             raise CancelledError
         if trial.status == "ok":
             try:
-                self.scores[recipe] = self.session.request("score", recipe, self.metric, self.budget)
+                self.check_budget(recipe)
             except TrialError as error:
                 if recipe == Recipe():
                     raise
                 self.trials[recipe] = replace(trial, status="failed", notes=[str(error)])
-        return recipe in self.scores and meets(self.scores[recipe], self.budget)
+        return recipe in self.scores and self.scores[recipe].meets(self.budget)
+
+    def check_budget(self, recipe: Recipe) -> None:
+        """Score a recipe on every sample. The FP32 ones leave time for those that follow."""
+        share = {Recipe(): 0.2, BEST_FP32: 0.4}.get(recipe, 0.9)
+        seconds = min(share * self.deadline.left, self.session.settings.timeout / 2)
+        seen, unseen, fields = self.session.request("check_budget", recipe, self.metric, self.budget, seconds)
+        self.trials[recipe] = trial = updated(self.trials[recipe], fields)
+        # Plain FP32 is the reference, so it is right on the samples that were not run too.
+        part = "" if recipe == Recipe() else coverage(trial.error_samples, self.study.workload.samples)
+        self.scores[recipe] = score = Score(seen, unseen, complete=not part)
+        if score.undecided(self.budget):
+            self.notes.append(
+                f"{recipe.label} is within the budget on {part}, but the time ran out before the rest, "
+                "so it cannot be the answer. Raise time_limit, or give fewer batches."
+            )
 
     def best(self, precisions: list[str]) -> Recipe | None:
-        fit = [r for r, pair in self.scores.items() if r.precision in precisions and meets(pair, self.budget)]
+        fit = [
+            r for r, score in self.scores.items() if r.precision in precisions and score.meets(self.budget)
+        ]
         return max(fit, key=self.speedup, default=None)
 
     def mend(self, recipe: Recipe) -> None:
         """Look for modules to keep. If unseen batches, or fusion, then miss the budget, aim lower once."""
+        score = self.scores.get(recipe)
+        if score is not None and score.error <= 0.4 * self.budget:  # The search would find nothing to mend.
+            self.notes.append(
+                f"{recipe.label} misses the budget only on batches that the search does not see."
+            )
+            return
         for aim in (0.9 * self.budget, 0.4 * self.budget):
             self.say(f"finding what {recipe.label} must keep in FP32")
             found = self.session.request("repair", recipe, self.metric, aim, 0.7 * self.deadline.left)
@@ -104,6 +128,8 @@ class _Tuner:
                 recipe = replace(BEST_BF16, precision=precision, casting=casting)  # type: ignore[arg-type]
                 if self.measure(recipe):
                     continue
+                if recipe in self.scores and self.scores[recipe].undecided(self.budget):
+                    return
                 best = self.best(precisions)
                 # Keeping modules costs speed, so a recipe that is not clearly ahead cannot win.
                 if best is not None and self.speedup(recipe) <= 1.08 * self.speedup(best):
@@ -129,7 +155,7 @@ def tune(
     progress: Progress | bool = True,
     cancel: threading.Event | None = None,
 ) -> Tuning:
-    """The fastest recipe whose `metric` against FP32 is at most `budget`, also on batches it did not search.
+    """The fastest recipe whose `metric` against FP32 is at most `budget`, on all of the workload's data.
 
     `metric` is "relative", "centred", "kl", "top1", or a function of (fp32_output, output); lower is better.
     With `precisions`, FP32 is the answer only if none of them qualifies. `time_limit` is in seconds, from
@@ -173,7 +199,7 @@ def tune(
         try:
             tuner.search(wanted)
         except CancelledError:
-            tuner.notes.append("Stopped early: this is the best of what was measured by then.")
+            tuner.notes.append("Stopped early: this is the best of what was checked on all samples by then.")
     best = tuner.best(wanted)
     if best is None:
         tuner.notes.append(
@@ -183,7 +209,7 @@ def tune(
         tuner.notes.append(
             "Checked on the example only. Give the workload more batches for a check on unseen inputs."
         )
-    tuner.scores.setdefault(Recipe(), (0.0, math.nan))
+    tuner.scores.setdefault(Recipe(), Score(0.0, math.nan))
     chosen = best or tuner.best(["fp32"]) or Recipe()
     return Tuning(chosen, name, budget, tuner.so_far(), tuner.scores, _ranked(tuner.blame), tuner.notes)
 
@@ -201,14 +227,17 @@ def blame(
     """Modules ranked by the final `metric` when they alone run under `recipe`, with up to `most` culprits.
 
     The table has the modules that the search passed through. If none is a `culprit`, the error is diffuse.
+    It uses as many batches as `time_limit` allows. If that is not all, `caveat` says how many samples.
     """
     _metric_name(metric)
     if recipe.precision not in ("bf16", "fp16"):
         raise ValueError(f"blame needs a recipe in bf16 or fp16, not {recipe!r}.")
     with Session(workload, Settings(device, threads)) as session:
-        caveat = start_study(session, Recipe()).workload.caveat
-        rows = session.request("blame", recipe, metric, most, time_limit)
-    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(caveat=caveat)
+        subject = start_study(session, Recipe()).workload
+        rows, samples = session.request("blame", recipe, metric, most, time_limit)
+    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(
+        caveat=subject.caveat_for(samples)
+    )
 
 
 def _ranked(rows: list[dict[str, Any]]) -> pd.DataFrame:

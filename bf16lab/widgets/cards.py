@@ -55,7 +55,7 @@ def layer(modules: Sequence[str], run: Run, rival: Run, patterns: Sequence[str],
         facts.append(time + f" against {figure(others)}" * (rival != run and bool(rival.trial.ops)))
         facts.append(f"conversions: {inside(run.rows('conversions'))['count'].sum():.0f}")
     if len(errors := inside(run.rows("errors"))["local_error"].dropna()):
-        caveat = run.study.workload.caveat
+        caveat = run.study.workload.caveat_for(run.study.workload.batch)
         facts.append(f"local error: {percent(errors.max())}{caveat and f' on {caveat}'}")
     recipe, action = run.trial.recipe, ""
     if live and recipe.precision in ("bf16", "fp16"):
@@ -83,7 +83,8 @@ def history(lab: Lab, against: Choice | None) -> str:
         if trial.status == "ok":
             mark = "*" * bool(run.study.workload.caveat)
             speed = run.row["speedup"]
-            cells = [f"{speed:.2f}x", percent(trial.error) + mark, figure(trial.peak_mb)]
+            error = percent(trial.error) + mark + run.on_part(trial.error_samples)
+            cells = [f"{speed:.2f}x", error, figure(trial.peak_mb)]
         if choice != lab.choice:
             actions = button("Show", "show", index)
             actions += button("Compare", "compare", index, pressed=choice == against) * (trial.status == "ok")

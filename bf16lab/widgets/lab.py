@@ -21,6 +21,8 @@ from bf16lab.workloads import Workload, load_workload
 
 #: The most seconds that one toggle spends timing.
 _TIME_LIMIT = 2.5
+#: The most seconds that it spends scoring each recipe on all batches. The speed shows before that.
+_SCORE_LIMIT = 15.0
 #: How long a toggle waits for the next one.
 _PAUSE_S = 0.12
 
@@ -130,6 +132,7 @@ class Lab:
                 batches=batches,
                 task=choice.setup.task,
                 time_limit=_TIME_LIMIT,
+                score_limit=_TIME_LIMIT,
                 **options,
             )
 
@@ -244,6 +247,7 @@ class Lab:
         options: dict[str, Any] = self._options(choice.setup, cancel) | {
             "task": choice.setup.task,
             "time_limit": limit,
+            "score_limit": _SCORE_LIMIT,
         }
         study = compare(self._load(choice.setup, cancel), recipes, on_update=update, **options)
         if not cancel.is_set() and study.trials[-1].status == "ok":

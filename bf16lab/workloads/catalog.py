@@ -9,7 +9,9 @@ import torch
 
 from bf16lab.hardware.limits import require_room
 from bf16lab.messages import require_count, unknown
-from bf16lab.modes import exact
+from bf16lab.modes import Autocast, Float32Math
+from bf16lab.openmp import FullTeams
+from bf16lab.workloads.seeding import PrivateGenerator
 from bf16lab.workloads.workload import Workload
 
 
@@ -97,6 +99,14 @@ def load_workload(
     request = Request(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
     require_room(request.batch, batches * sample.size)
     load = import_module(f"bf16lab.workloads.{sample.module}").load
-    with exact(torch.device("cpu"), seed):
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        Autocast("cpu", None),
+        Float32Math("cpu"),
+        FullTeams(),
+        torch.device("cpu"),
+        PrivateGenerator(seed),
+    ):
         workload: Workload = load(request)
     return replace(workload, model=workload.model.eval(), name=name)

@@ -8,8 +8,9 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 from bf16lab.workloads import tasks
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
-from bf16lab.workloads.workload import Batch, Workload
+from bf16lab.workloads.workload import Workload
 
 
 def network() -> nn.Module:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab.workloads import tasks
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.criteo import COUNTS, TABLES, read_criteo
-from bf16lab.workloads.workload import Batch, Workload
+from bf16lab.workloads.workload import Workload
 
 WIDTH = 128
 

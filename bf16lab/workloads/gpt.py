@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab.workloads import tasks
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.text import read_text
-from bf16lab.workloads.workload import Batch, Workload
+from bf16lab.workloads.workload import Workload
 
 _WIDTH, _HEADS, _LAYERS, _LENGTH = 64, 4, 2, 32
 _CHARACTERS = 400_000

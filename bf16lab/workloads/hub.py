@@ -11,11 +11,12 @@ import torch
 import transformers
 
 from bf16lab.workloads import resnet, tasks
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.images import image_batches
 from bf16lab.workloads.data.text import masked_batches, sequence_length, text_batch, token_rows
 from bf16lab.workloads.download import fetch
-from bf16lab.workloads.workload import Batch, Workload
+from bf16lab.workloads.workload import Workload
 
 _SAFE: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
@@ -51,7 +52,7 @@ def _quiet() -> Iterator[None]:
 def load_transformer(request: Request, folder: Path, kind: Any = None) -> Workload:
     request.refuse("table_rows")
     config = transformers.AutoConfig.from_pretrained(folder, **_SAFE)
-    kind = kind or getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+    kind = kind or _model_class(request, config)
     model, loading = kind.from_pretrained(
         folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_SAFE
     )
@@ -69,7 +70,25 @@ def load_transformer(request: Request, folder: Path, kind: Any = None) -> Worklo
         notes.append(f"The checkpoint is stored in {config.dtype}, so the FP32 weights were rounded before.")
     if missing := sorted(loading["missing_keys"]):
         notes.append(f"The checkpoint lacks {len(missing)} weights, such as {missing[0]}; those are random.")
+    if not config.architectures and (unused := sorted(loading["unexpected_keys"])):
+        notes.append(
+            f"config.json names no class, so {type(model).__name__} was loaded. "
+            f"It leaves out {len(unused)} of the checkpoint's weights, such as {unused[0]}."
+        )
     return replace(workload, notes=notes, random_weights=bool(missing))
+
+
+def _model_class(request: Request, config: Any) -> Any:
+    if not config.architectures:
+        return transformers.AutoModel
+    name = config.architectures[0]
+    kind = getattr(transformers, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise ValueError(
+            f"{request.name} is a {name}, a class that transformers {transformers.__version__} does not have. "
+            "Load it with its own code, and pass Workload(model, kwargs={...})."
+        )
+    return kind
 
 
 def _text(request: Request, folder: Path, model: Any) -> Workload:

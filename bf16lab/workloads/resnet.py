@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from bf16lab.messages import unknown
 from bf16lab.workloads import tasks
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.images import centre_crop, image_batches
 from bf16lab.workloads.download import fetch
-from bf16lab.workloads.workload import Batch, Workload
+from bf16lab.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _randomize(model: ResNet) -> None:
         elif isinstance(module, nn.BatchNorm2d):
             for name, tensor in module.state_dict().items():
                 if name != "num_batches_tracked":
-                    tensor.add_(torch.randn_like(tensor), alpha=0.05)
+                    tensor.add_(torch.randn(tensor.shape), alpha=0.05)
     for block in model.modules():
         if isinstance(block, Block):
             block.get_parameter(f"bn{block.depth}.weight").mul_(0.15)

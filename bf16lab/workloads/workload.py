@@ -5,24 +5,13 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn, optim
 
 from bf16lab import trees
 from bf16lab.hardware.limits import require_room
 from bf16lab.messages import randomness, require_count
-
-
-@dataclass(repr=False, eq=False)
-class Batch:
-    """The inputs of one call, `model(*args, **kwargs)`, and the labels if there are any."""
-
-    args: tuple[Any, ...] = ()
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    target: Any = None
-
-    def __post_init__(self) -> None:
-        self.args, self.kwargs = trees.as_call(self.args, self.kwargs)
+from bf16lab.workloads.batch import Batch, read_batches
+from bf16lab.workloads.regrouping import regroup
 
 
 @dataclass(repr=False, eq=False)
@@ -36,7 +25,8 @@ class Workload:
     name: str = ""
     #: The example's labels.
     target: Any = None
-    #: More inputs for checking. Each is a `Batch`, a tuple of arguments, a dict of keywords or a tensor.
+    #: More data to score on: a list, a `DataLoader` or any other iterable, which is read once and kept.
+    #: Each item is a `Batch`, a tensor, or a tuple or dict of the inputs and perhaps the labels.
     batches: Sequence[Any] = ()
     #: `loss(output, target)`, for training.
     loss: Callable[[Any, Any], Tensor] | None = None
@@ -45,7 +35,7 @@ class Workload:
     #: For `converge`: the batches to learn from, and a state dict to start from instead of the model's own.
     train_batches: Sequence[Any] = ()
     initial_weights: dict[str, Tensor] | None = None
-    #: `metric(output, target)`, such as accuracy. It is averaged over the batches that have labels.
+    #: `metric(output, target)`, such as accuracy. It is averaged over the samples that have labels.
     metric: Callable[[Any, Any], float] | None = None
     #: Set these for stand-ins. Every error figure then says so.
     random_weights: bool = False
@@ -57,8 +47,9 @@ class Workload:
             raise TypeError(f"A workload needs a torch.nn.Module, not {type(self.model).__name__}.")
         self.args, self.kwargs = trees.as_call(self.args, self.kwargs)
         self.name = self.name or type(self.model).__name__
-        self.batches = [_as_batch(batch) for batch in self.batches]
-        self.train_batches = [_as_batch(batch) for batch in self.train_batches]
+        example, scored = Batch(self.args, self.kwargs, self.target), self.metric or self.loss
+        for name in ("batches", "train_batches"):
+            setattr(self, name, read_batches(name, getattr(self, name), example, self.model, bool(scored)))
         if not callable(self.optimizer):
             raise TypeError("optimizer must make one from parameters, as in lambda weights: AdamW(weights).")
 
@@ -66,6 +57,10 @@ class Workload:
     def of(cls, model: nn.Module, batches: Sequence[Batch], **options: Any) -> "Workload":
         """The first batch is the example, and the rest are for checking."""
         first, *rest = batches
+        if not isinstance(first, Batch):
+            raise TypeError(
+                f"The first batch must be a Batch, not a {type(first).__name__}: it shows how to read the rest."
+            )
         return cls(model, first.args, first.kwargs, target=first.target, batches=rest, **options)
 
     @property
@@ -75,11 +70,15 @@ class Workload:
     @property
     def batch_size(self) -> int:
         """The first dimension of the example's first tensor."""
-        tensors = trees.named_tensors((self.args, self.kwargs)).values()
-        return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+        return Batch(self.args, self.kwargs).samples
+
+    @property
+    def samples(self) -> int:
+        """How many samples the example and `batches` hold together."""
+        return sum(batch.samples for batch in self.all_batches)
 
     def with_batch(self, size: int) -> "Workload":
-        """The same model on `size` samples a batch, from the example and then from other batches of its shape.
+        """The same model on `size` samples a batch. Every sample is kept, so the last batch may be short.
 
         Each tensor whose first dimension is the batch size counts as batched.
         """
@@ -95,34 +94,20 @@ class Workload:
         given = trees.named_tensors(self.all_batches[0]).values()
         require_room(size, sum(t.nbytes for t in given if t.shape[:1] == (before,)) / max(before, 1))
 
-        def regrouped(batches: Sequence[Batch]) -> list[Batch]:
-            flat = [trees.named_tensors(batch) for batch in batches]
-            forms = [{name: tensor.shape for name, tensor in tensors.items()} for tensors in flat]
-            alike = [tensors for tensors, form in zip(flat, forms, strict=True) if form == forms[0]]
-            pools = {
-                name: torch.cat([tensors[name] for tensors in alike])
-                for name, shape in forms[0].items()
-                if shape[:1] == (before,)
-            }
-
-            def batch(start: int) -> Batch:
-                rows = torch.arange(start, start + size) % (before * len(alike))
-                return trees.map_named(lambda name, t: pools[name][rows] if name in pools else t, batches[0])  # type: ignore[no-any-return]
-
-            return [
-                batch(index * size) for index in range(min(max(1, before * len(alike) // size), len(batches)))
-            ]
-
-        first, *rest = regrouped(self.all_batches)
-        repeats = f"The workload has fewer than {size} samples, so they repeat within a batch."
+        (first, *rest), repeated = regroup(self.all_batches, size)
+        notes = list(self.notes)
+        if repeated:
+            notes.append(
+                f"Fewer than {size} samples have the example's shape, so they repeat within a batch."
+            )
         return replace(
             self,
             args=first.args,
             kwargs=first.kwargs,
             target=first.target,
             batches=rest,
-            train_batches=self.train_batches and regrouped(self.train_batches),
-            notes=[*self.notes, *[repeats] * (size > before * len(self.all_batches))],
+            train_batches=self.train_batches and regroup(self.train_batches, size, drop_last=True)[0],
+            notes=notes,
         )
 
     @property
@@ -139,9 +124,3 @@ class Workload:
     def __repr__(self) -> str:
         mark = randomness(self.random_weights, self.random_inputs)
         return f"<Workload {self.name}: {self.inputs}{mark and ', '}{mark}>"
-
-
-def _as_batch(value: Any) -> Batch:
-    if isinstance(value, Batch):
-        return value
-    return Batch(kwargs=value) if hasattr(value, "keys") else Batch(value)

@@ -7,26 +7,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab import metrics, trees
+from bf16lab import _torch, metrics, trees
 from bf16lab.messages import brief
 
 #: Each recording keeps its own intermediate tensors, so further shapes run kernel by kernel.
 MAX_SHAPES = 8
+#: A process can have only one capture under way.
+_CAPTURING = threading.Lock()
 
 
 class _Recording:
     def __init__(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         self.inputs = [tensor.detach().clone() for tensor in inputs]
-        forward(*self.inputs)  # Lazy set-up, such as cuDNN's choice of kernels, cannot be recorded.
-        before = torch.cuda.get_sync_debug_mode()
-        try:
-            torch.cuda.set_sync_debug_mode("error")  # Neither can a wait for the GPU.
-            expected = forward(*self.inputs)
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
         self.graph, self.done = torch.cuda.CUDAGraph(), torch.cuda.Event()
-        with torch.cuda.graph(self.graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            self.outputs = forward(*self.inputs)
+        caller, stream = torch.cuda.current_stream(), torch.cuda.Stream()
+        stream.wait_stream(caller)
+        try:
+            # This also puts the caller's stream back after a failed capture, which `torch.cuda.graph` does not.
+            with torch.cuda.stream(stream):
+                # Lazy set-up cannot be recorded, and some of it, such as cuBLAS's workspace, is for one stream.
+                with _torch.NoHostSync():
+                    expected = forward(*self.inputs)
+                with (
+                    _CAPTURING,
+                    torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"),
+                ):
+                    self.outputs = forward(*self.inputs)
+        finally:
+            caller.wait_stream(stream)
         if not metrics.worst_error(expected, self.replay(inputs)) <= 0.02:
             raise ValueError("the replay gives another result")
 

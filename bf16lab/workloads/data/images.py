@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
-from bf16lab.workloads.workload import Batch
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff")
 _SPLITS = ("val", "valid", "validation", "test", "train")

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.tasks import IGNORED
-from bf16lab.workloads.workload import Batch
 
 
 def sequence_length(request: Request, limit: int) -> int:

@@ -1,0 +1,152 @@
+"""The settings in the user's own modules, which a fresh import in the worker would not have.
+
+A pickle names a module, or a class or function in one, and the worker imports it. What was assigned since the
+import, such as `config.TEMPERATURE = 2`, travels as a list of assignments that the worker repeats.
+"""
+
+import dis
+import enum
+import os
+import sys
+import uuid
+from collections.abc import Iterator
+from functools import cached_property
+from importlib import import_module
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from bf16lab.runner.libraries import is_users
+
+#: Code that uses one of these may read a global without naming it.
+_REFLECTION = {"getattr", "vars", "globals", "__dict__", "eval"}
+_IMPORTED = uuid.uuid4().hex
+
+
+class Assignment(NamedTuple):
+    module: str
+    #: The path from the module to the attribute, such as ("Config", "gain").
+    path: tuple[str, ...]
+    value: Any
+
+
+def this_process() -> tuple[str, int]:
+    return _IMPORTED, os.getpid()
+
+
+def apply(assignments: list[Assignment], origin: tuple[str, int]) -> None:
+    """Repeat the assignments. In the process that they came from, they hold already."""
+    if origin == this_process():
+        return
+    for module, (*parents, name), value in assignments:
+        owner: Any = import_module(module)
+        for parent in parents:
+            owner = getattr(owner, parent)
+        setattr(owner, name, value)
+
+
+class Reads:
+    """Follows the user's code from the objects that it is shown, to what that code may read."""
+
+    def __init__(self) -> None:
+        #: The modules that the worker will import.
+        self.modules: set[str] = set()
+        #: Every name and string in the code so far.
+        self._names: set[str] = set()
+        #: The dotted names at which the code finds the class or function that was defined there,
+        #: each with the attributes that it has now.
+        self.definitions: dict[str, str] = {}
+        self._code: set[CodeType] = set()
+        self._done: set[tuple[str, tuple[str, ...]]] = set()
+
+    def add_module(self, name: str) -> None:
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if name != "__main__" and is_users(name) and (file or hasattr(sys.modules.get(name), "__path__")):
+            self.modules.add(name)
+
+    def add_imported(self, value: Any) -> None:
+        """A class or function that the worker gets by importing its module."""
+        if is_users(module := getattr(value, "__module__", None)):
+            self.add_module(str(module))
+            self._names.update(getattr(value, "__qualname__", "").split("."))
+
+    def add_function(self, function: FunctionType) -> None:
+        if is_users(function.__globals__.get("__name__", "__main__")):
+            self._add_code(function.__code__, function.__globals__.get("__package__") or "")
+
+    def _add_code(self, code: CodeType, package: str) -> None:
+        if code in self._code:
+            return
+        self._code.add(code)
+        self._names.update(code.co_names, (text for text in code.co_consts if isinstance(text, str)))
+        for step in dis.get_instructions(code):
+            if step.opname == "IMPORT_NAME":  # It may be relative to any package above the function's.
+                parts = package.split(".")
+                for depth in range(len(parts) + 1):
+                    name = ".".join(filter(None, [*parts[:depth], step.argval]))
+                    self.add_module(name)
+                    self.add_module(name.partition(".")[0])
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                self._add_code(inner, package)
+
+    def new_assignments(self) -> list[Assignment]:
+        """Those not returned before. Pickling them may show more code, so ask until there are none."""
+        found: list[Assignment] = []
+        known = None
+        while known != (known := (len(self.modules), len(self._names))):
+            for module in sorted(self.modules):
+                for name, value in list(vars(sys.modules[module]).items()):
+                    by_reflection = self._names & _REFLECTION and _is_plain(value)
+                    if (name in self._names or by_reflection) and not name.startswith("__"):
+                        found += self._visit(module, (name,), value)
+        return found
+
+    def _visit(self, module: str, path: tuple[str, ...], value: Any) -> Iterator[Assignment]:
+        if (module, path) in self._done:
+            return
+        self._done.add((module, path))
+        functions = list(_functions_in(value))
+        for function in functions:
+            self.add_function(function)
+        defined = value if isinstance(value, type) else functions[-1] if functions else None
+        if defined is None or (defined.__module__, defined.__qualname__) != (module, ".".join(path)):
+            is_patch = bool(functions) and functions[-1].__code__.co_filename != "<string>"
+            if not path[-1].startswith("__") or (is_patch and is_users(functions[-1].__module__)):
+                yield Assignment(module, path, value)
+            return
+        names = sorted(name for name in getattr(value, "__dict__", ()) if not name.startswith("__"))
+        self.definitions[".".join([module, *path])] = " ".join(names)
+        if isinstance(value, FunctionType):
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(value, name):
+                    yield Assignment(module, (*path, name), getattr(value, name))
+            for name, attribute in vars(value).items():
+                if not name.startswith("__"):
+                    yield Assignment(module, (*path, name), attribute)
+        elif isinstance(value, type):
+            for base in value.__mro__[1:]:
+                self.add_imported(base)
+            for name, attribute in list(vars(value).items()):
+                # The import makes slots, the fields of a named tuple and the members of an enum.
+                is_data = not hasattr(type(attribute), "__get__") and not isinstance(value, enum.EnumType)
+                if is_data or any(_functions_in(attribute)):
+                    yield from self._visit(module, (*path, name), attribute)
+
+
+def _functions_in(value: Any) -> Iterator[FunctionType]:
+    """A function, or those inside a method, a property or a decorator. The innermost comes last."""
+    if isinstance(value, FunctionType):
+        yield value
+    if isinstance(value, property):
+        yield from _functions_in(value.fget)
+    elif isinstance(value, (staticmethod, classmethod)):
+        yield from _functions_in(value.__func__)
+    elif callable(value) and not isinstance(value, (type, ModuleType)):
+        if (wrapped := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
+            yield from _functions_in(wrapped)
+    elif isinstance(value, cached_property):
+        yield from _functions_in(value.func)
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, (int, float, str, tuple, list, dict))
