@@ -258,3 +258,10 @@ class NoHostSync(TorchDispatchMode):
             if len({tensor.is_cpu for tensor in inputs + outputs[:1]}) < 2:
                 return result
         raise RuntimeError(f"{func} waits for the GPU")
+
+
+def hooks_of_all_modules() -> list[Callable[..., Any]]:
+    """Those of `register_module_forward_hook` and its kin, which run for every module."""
+    home = nn.modules.module
+    forward = [*home._global_forward_pre_hooks.values(), *home._global_forward_hooks.values()]
+    return [*forward, *home._global_backward_pre_hooks.values(), *home._global_backward_hooks.values()]

@@ -152,3 +152,9 @@ def test_storage_internals():
     plain = [_torch.is_plain(value), _torch.is_plain(value.to_sparse())]
     torch.vmap(lambda row: plain.append(_torch.is_plain(row)) or row)(value)
     assert plain == [True, False, False]
+
+
+def test_hooks_of_all_modules():
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert _torch.hooks_of_all_modules() == [print]
+    assert _torch.hooks_of_all_modules() == []

@@ -121,7 +121,11 @@ def tune(options: Namespace) -> Answer:
     _check_targets(options)
     settings = _given(options, "metric budget precisions time_limit device threads")
     best = bf16lab.tune(_workload(options), **settings)
-    misses = [f"No low precision meets the budget of {best.budget:g}."] * best.missed_budget
+    misses = []
+    if any(score.undecided(best.budget) for score in best.scores.values()) and best.missed_budget:
+        misses.append(f"The time ran out before the budget of {best.budget:g} was checked on all samples.")
+    elif best.missed_budget:
+        misses.append(f"No low precision meets the budget of {best.budget:g}.")
     misses += _too_slow(best.recipe.label, best.speedup, options)
     data = _about(best.study) | {
         "recipe": best.recipe.label,

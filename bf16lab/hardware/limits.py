@@ -1,6 +1,7 @@
 """What a container allows this process: CPU time and memory."""
 
 import math
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +50,9 @@ def free_bytes(device: torch.device | None = None, root: Path = Path("/")) -> in
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     room = [psutil.virtual_memory().available]
+    address_space = resource.getrlimit(resource.RLIMIT_AS)[0]  # As set by `ulimit -v`.
+    if address_space != resource.RLIM_INFINITY:
+        room.append(max(0, address_space - psutil.Process().memory_info().vms))
     for group in _groups(root, "memory"):
         limit, words = _words(group, "memory.max", "memory.limit_in_bytes"), _words(group, "memory.stat")
         if limit and limit[0].isdigit():

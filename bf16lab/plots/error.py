@@ -133,7 +133,8 @@ def tradeoff(tried: pd.DataFrame, budget: float, metric: str = "error") -> Figur
             "y": [row.speedup],
             "marker": {"color": style.colour(row.recipe), "size": 17 if row.chosen else 11},
             "marker_symbol": "star" if row.chosen else "circle" if row.meets_budget else "x",
-            "hovertext": f"{style.text(row.recipe)}<br>{row.error:.2g}",
+            "hovertext": f"{style.text(row.recipe)}<br>{row.error:.2g}"
+            + (f" on {style.text(row.caveat)}" if row.caveat else ""),
             "hoverinfo": "text+y",
         }
         for row in list[Any](rows.itertuples())

@@ -90,7 +90,9 @@ def category_axis(labels: list[str], most: int = 38) -> dict[str, Any]:
 
 
 def caveat(table: pd.DataFrame) -> str:
-    return str(table["caveat"].iloc[0]) if len(table) else ""
+    """What holds for every row, such as "random weights"."""
+    rows = [str(words).split(", ") for words in table["caveat"]] if len(table) else [[]]
+    return ", ".join(part for part in rows[0] if all(part in row for row in rows))
 
 
 def decades(table: pd.DataFrame) -> list[float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from bf16lab import _torch, hardware, trees
 from bf16lab.measure.step import Stepping, gradient_rows, training_conditions
 from bf16lab.recipe import Recipe
-from bf16lab.runner.scoring import weighted_mean
+from bf16lab.runner.scoring import label_count, weighted_mean
 from bf16lab.runner.training import TrainingBench
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.workloads import Batch
@@ -67,7 +67,7 @@ class CourseBench(TrainingBench):
             with training_conditions(self.source.device, run.seed + run.done), run.arithmetic():
                 loss = run.stepping.forward(batch)[1]
                 loss.backward()
-            losses.append((loss.item(), batch.samples))
+            losses.append((loss.item(), label_count(batch)))
             dense = [
                 w for w in run.stepping.model.parameters() if w.grad is not None and not w.grad.is_sparse
             ]
@@ -116,9 +116,9 @@ class CourseBench(TrainingBench):
             for batch in scorable(self.batches):
                 self.check()
                 output, loss = stepping.forward(batch)
-                losses.append((loss.item(), batch.samples))
+                losses.append((loss.item(), label_count(batch)))
                 if metric is not None:
-                    scores.append((float(metric(output, batch.target)), batch.samples))
+                    scores.append((float(metric(output, batch.target)), label_count(batch)))
         for module, training in modes.items():
             module.training = training
         return {"test_loss": weighted_mean(losses), "metric": weighted_mean(scores)}

@@ -5,7 +5,9 @@ import sysconfig
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
+from types import FunctionType
 
+_FRAMEWORKS = ("torch", "transformers", "bf16lab")
 _STANDARD = Path(sysconfig.get_path("stdlib"))
 
 
@@ -25,9 +27,22 @@ def is_installed(file: str) -> bool:
     return any(path.relative_to(folder).as_posix() in _recorded(folder) for folder in path.parents)
 
 
+def is_third_party(name: str) -> bool:
+    """Whether a module is of an installed package, other than those that every workload stands on."""
+    package = name.partition(".")[0]
+    if package in (*_FRAMEWORKS, "numpy") or package in sys.stdlib_module_names:
+        return False
+    return name in sys.modules and not is_users(name)
+
+
+def is_users_function(value: object) -> bool:
+    """Whether it is a function that the user wrote, even if `functools.wraps` gave it a library's name."""
+    return isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__"))
+
+
 def is_users(name: object) -> bool:
     """Whether the module of this name is the user's own. One without a file, such as a notebook's, is."""
-    if not isinstance(name, str) or name.partition(".")[0] in ("torch", "transformers", "bf16lab"):
+    if not isinstance(name, str) or name.partition(".")[0] in _FRAMEWORKS:
         return False
     file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if isinstance(file, str):

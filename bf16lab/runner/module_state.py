@@ -15,10 +15,11 @@ from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from bf16lab.runner.libraries import is_users
+from bf16lab.runner.libraries import is_third_party, is_users
 
 #: Code that uses one of these may read a global without naming it.
 _REFLECTION = {"getattr", "vars", "globals", "__dict__", "eval"}
+_SCALARS = (bool, int, float, str)
 _IMPORTED = uuid.uuid4().hex
 
 
@@ -41,7 +42,9 @@ def apply(assignments: list[Assignment], origin: tuple[str, int]) -> None:
         owner: Any = import_module(module)
         for parent in parents:
             owner = getattr(owner, parent)
-        setattr(owner, name, value)
+        holds = type(value) in _SCALARS and repr(vars(owner).get(name)) == repr(value)
+        if not holds:  # A compiled class refuses even the value that it has.
+            setattr(owner, name, value)
 
 
 class Reads:
@@ -55,10 +58,15 @@ class Reads:
         #: The dotted names at which the code finds the class or function that was defined there,
         #: each with the attributes that it has now.
         self.definitions: dict[str, str] = {}
+        #: The modules of installed packages that the code uses, and the names in their code that it reaches.
+        self._libraries: set[str] = set()
+        self._library_names: set[str] = set()
         self._code: set[CodeType] = set()
         self._done: set[tuple[str, tuple[str, ...]]] = set()
 
     def add_module(self, name: str) -> None:
+        if is_third_party(name):
+            self._libraries.add(name)
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if name != "__main__" and is_users(name) and (file or hasattr(sys.modules.get(name), "__path__")):
             self.modules.add(name)
@@ -68,6 +76,13 @@ class Reads:
         if is_users(module := getattr(value, "__module__", None)):
             self.add_module(str(module))
             self._names.update(getattr(value, "__qualname__", "").split("."))
+
+    def add_layer_class(self, kind: type) -> None:
+        """A layer's class and its bases, of which some may be an installed package's."""
+        for base in kind.__mro__:
+            if is_third_party(base.__module__):
+                self._libraries.add(base.__module__)
+                self._library_names.update(base.__qualname__.split("."))
 
     def add_function(self, function: FunctionType) -> None:
         if is_users(function.__globals__.get("__name__", "__main__")):
@@ -93,13 +108,38 @@ class Reads:
         """Those not returned before. Pickling them may show more code, so ask until there are none."""
         found: list[Assignment] = []
         known = None
-        while known != (known := (len(self.modules), len(self._names))):
+        growing = self.modules, self._names, self._libraries, self._library_names
+        while known != (known := [len(names) for names in growing]):
+            for module in sorted(self._libraries):
+                for name, value in list(vars(sys.modules[module]).items()):
+                    if name in self._names or name in self._library_names:
+                        found += self._visit_library(module, (name,), value)
             for module in sorted(self.modules):
                 for name, value in list(vars(sys.modules[module]).items()):
                     by_reflection = self._names & _REFLECTION and _is_plain(value)
                     if (name in self._names or by_reflection) and not name.startswith("__"):
                         found += self._visit(module, (name,), value)
         return found
+
+    def _visit_library(self, module: str, path: tuple[str, ...], value: Any) -> Iterator[Assignment]:
+        """Only a library's public numbers, strings and flags count. The rest is state of this process."""
+        if (module, path) in self._done:
+            return
+        self._done.add((module, path))
+        package = module.partition(".")[0]
+        if type(value) in _SCALARS and not path[-1].startswith("_"):
+            yield Assignment(module, path, value)
+        elif isinstance(value, ModuleType) and value.__name__.partition(".")[0] == package:
+            self.add_module(value.__name__)
+        elif isinstance(value, type) and (value.__module__, value.__qualname__) == (module, ".".join(path)):
+            for name, attribute in list(vars(value).items()):
+                if name != "__init__":  # It has run already.
+                    yield from self._visit_library(module, (*path, name), attribute)
+        else:
+            for function in _functions_in(value):
+                if str(function.__module__).partition(".")[0] == package:
+                    self.add_module(function.__module__)
+                    self._library_names.update(function.__code__.co_names)
 
     def _visit(self, module: str, path: tuple[str, ...], value: Any) -> Iterator[Assignment]:
         if (module, path) in self._done:

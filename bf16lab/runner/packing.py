@@ -8,8 +8,11 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import torch
+
+from bf16lab import _torch
 from bf16lab.runner import module_state, transport
-from bf16lab.runner.libraries import is_installed, is_users
+from bf16lab.runner.libraries import is_installed, is_users, is_users_function
 from bf16lab.workloads import Workload
 
 
@@ -60,9 +63,8 @@ class _WorkloadPickler(transport.Pickler):
         try:
             self.settings[name] = transport.pack(assignment.value).digest()
         except Exception:
-            if isinstance(assignment.value, (dict, list, tuple)) or is_users(
-                type(assignment.value).__module__
-            ):
+            value = assignment.value
+            if isinstance(value, (dict, list, tuple)) or is_users(type(value).__module__):
                 raise pickle.PicklingError(f"{name} holds something that cannot be pickled") from None
             return False
         return True
@@ -110,27 +112,32 @@ def _kinds(workload: Workload) -> list[Any]:
 
 
 def _pack(pickler: _WorkloadPickler, workload: Workload, *more: Any) -> transport.Parcel:
+    for kind in _kinds(workload):
+        pickler.reads.add_layer_class(kind)
     names = {kind.__module__ for kind in _kinds(workload) if is_users(kind.__module__)}
     by_value = [sys.modules[name] for name in names if name in sys.modules]
     return pickler.pack(_with_settings(workload, *more), by_value)
 
 
 def _patched(workload: Workload) -> list[tuple[str, Any]]:
-    """The user's functions that were put into a library's classes, which the worker would import unpatched."""
-    bases = dict.fromkeys(base for kind in _kinds(workload) for base in kind.__mro__)
-    return [
-        (f"{base.__name__}.{name}", value)
-        for base in bases
-        if not is_users(base.__module__)
-        for name, value in vars(base).items()
-        if isinstance(value, FunctionType) and is_users(value.__module__)
+    """What the user has put into torch or the layers' libraries, which the worker would import unpatched."""
+    bases = [base for kind in _kinds(workload) for base in kind.__mro__ if not is_users(base.__module__)]
+    homes = [sys.modules[base.__module__] for base in bases if base.__module__ in sys.modules]
+    patches = [
+        (f"{owner.__name__}.{name} has been patched", value)
+        for owner in dict.fromkeys([*bases, *homes, torch, torch.Tensor, torch.nn.functional])
+        for name, value in list(vars(owner).items())
+        if is_users_function(value)
+    ]
+    return patches + [
+        ("a hook is registered for all modules", hook) for hook in _torch.hooks_of_all_modules()
     ]
 
 
 def pack_workload(workload: Workload) -> Packed:
     """The user's own layers go by value: importing them again would lose what was patched or set since."""
-    for name, _ in _patched(workload):
-        raise pickle.PicklingError(f"{name} has been patched")
+    if patches := _patched(workload):
+        raise pickle.PicklingError(patches[0][0])
     pickler = _WorkloadPickler()
     return Packed(_pack(pickler, workload), pickler.settings | pickler.reads.definitions)
 

@@ -19,6 +19,14 @@ def weighted_mean(values: Sequence[tuple[float, int]]) -> float:
     return sum(value * (samples / total) for value, samples in values if samples) if total else math.nan
 
 
+def label_count(batch: Batch) -> int:
+    """A batch's weight in a figure that uses its labels.
+
+    A vector of labels is a surer count than the input's first dimension, which may be time steps or nodes.
+    """
+    return len(batch.target) if getattr(batch.target, "ndim", None) == 1 else batch.samples
+
+
 class Scores:
     """The figures of the batches that have been added so far."""
 
@@ -26,6 +34,7 @@ class Scores:
         self.task_metric = task_metric
         self.errors: Weighted = []
         self.metrics: Weighted = []
+        self.labelled = 0
         self.outputs: dict[str, dict[str, Weighted]] = {}
         self.notes: list[str] = []
 
@@ -43,10 +52,11 @@ class Scores:
                 columns[column].append((value, batch.samples))
         if self.task_metric is not None and batch.target is not None:
             try:
-                self.metrics.append((float(self.task_metric(output, batch.target)), batch.samples))
+                self.metrics.append((float(self.task_metric(output, batch.target)), label_count(batch)))
+                self.labelled += batch.samples
             except Exception as failure:  # The error needs no labels, so it is still worth having.
                 self.notes.append(f"No task_metric: {brief(failure)}")
-                self.task_metric, self.metrics = None, []
+                self.task_metric, self.metrics, self.labelled = None, [], 0
 
     def add_failure(self, batch: Batch, note: str) -> None:
         """The recipe gave no answer to a batch that FP32 answers."""
@@ -59,7 +69,7 @@ class Scores:
             "error": weighted_mean(self.errors),
             "error_samples": sum(samples for _, samples in self.errors),
             "task_metric": weighted_mean(self.metrics),
-            "metric_samples": sum(samples for _, samples in self.metrics),
+            "metric_samples": self.labelled,
             "outputs": [
                 {"output": name, **{column: _combined(column, values) for column, values in columns.items()}}
                 for name, columns in self.outputs.items()

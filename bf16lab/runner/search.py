@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
@@ -25,34 +25,36 @@ _NEGLIGIBLE = 0.01
 
 
 class SearchBench(Bench):
-    def _scorer(self, metric: metrics.Metric, count: int) -> Callable[[nn.Module], float]:
-        """A function that scores a model on the first `count` batches."""
+    def _scorer(self, metric: metrics.Metric, indices: Sequence[int]) -> Callable[[nn.Module], float]:
+        """A function that scores a model on the batches at these indices."""
 
         def score(model: nn.Module, index: int) -> tuple[float, int]:
             batch, reference = self.batches[index], self._reference_for(index)
             return metrics.score(metric, reference, self._output(model, batch), batch.kwargs), batch.samples
 
-        return lambda model: weighted_mean([score(model, index) for index in range(count)])
+        return lambda model: weighted_mean([score(model, index) for index in indices])
 
     @property
     def _searched(self) -> int:
         """How many batches the search of `tune` may see. All the others check its result."""
         return max(1, min(2, len(self.batches) // 3))
 
-    def _judge(self, metric: metrics.Metric, count: int, seconds: float) -> Judge:
+    def _judge(self, metric: metrics.Metric, indices: Sequence[int], seconds: float) -> Judge:
         deadline, guide = time.monotonic() + seconds, None
         if metric == "top1":
             has_scores = any(metrics.is_scores(*item) for item in trees.named_tensors(self.reference).items())
-            guide = self._scorer("kl", count) if has_scores else None
+            guide = self._scorer("kl", indices) if has_scores else None
         power = 2 if metric in ("relative", "centred") else 1
-        return Judge(self._scorer(metric, count), power, guide, lambda: time.monotonic() > deadline)
+        return Judge(self._scorer(metric, indices), power, guide, lambda: time.monotonic() > deadline)
 
     def check_budget(
         self, recipe: Recipe, metric: metrics.Metric, budget: float, seconds: float
-    ) -> tuple[float, float, dict[str, Any]]:
-        """The metric on the search's batches and, if that is within the budget, on the others.
+    ) -> tuple[list[float], int, dict[str, Any]]:
+        """Score the search's batches and, if they are within the budget, the others.
 
-        The third value holds a trial's scores on the same batches, and says how many samples those are.
+        Returns:
+            The metric on all of those, on the search's and on the others; the index of the worst batch;
+            and a trial's scores on the same batches, which say how many samples those are.
         """
         scores, values = Scores(self.workload.metric), Weighted()
         for batch, reference, output in self._outputs(recipe, scores, seconds, least=self._searched + 1):
@@ -62,23 +64,27 @@ class SearchBench(Bench):
             values.append((math.inf if math.isnan(value) else value, batch.samples))
         values += scores.errors[len(values) :]  # A batch on which the recipe raised counts as infinite.
         seen, unseen = values[: self._searched], values[self._searched :]
-        return weighted_mean(seen), weighted_mean(unseen), scores.fields()
+        worst = max(range(len(values)), key=lambda index: values[index][0])
+        return [weighted_mean(part) for part in (values, seen, unseen)], worst, scores.fields()
 
     def blame(
         self, recipe: Recipe, metric: metrics.Metric, most: int, seconds: float
     ) -> tuple[list[dict[str, Any]], int]:
         """The table's rows, and how many samples they rest on: all, if the search has time for all."""
         start = time.monotonic()
-        self._scorer(metric, 1)(self.variant(Recipe()).model)  # A metric that does not apply raises here.
+        self._scorer(metric, [0])(self.variant(Recipe()).model)  # A metric that does not apply raises here.
         affordable = seconds / (_RUNS_OF_A_SEARCH * (time.monotonic() - start))
         count = int(min(len(self.batches), max(self._searched, affordable)))
-        search = Search(self.source, recipe, self._judge(metric, count, seconds))
+        search = Search(self.source, recipe, self._judge(metric, range(count), seconds))
         least = _NEGLIGIBLE * search.weight(("",))
         culprits = takewhile(lambda path: search.weight((path,)) >= least, search.culprits())
         return search.rows(list(islice(culprits, most))), sum(b.samples for b in self.batches[:count])
 
-    def repair(self, recipe: Recipe, metric: metrics.Metric, budget: float, seconds: float) -> Repair:
-        judge = self._judge(metric, self._searched, seconds)
+    def repair(
+        self, recipe: Recipe, metric: metrics.Metric, budget: float, more: list[int], seconds: float
+    ) -> Repair:
+        """The modules to keep in FP32. The search sees its usual batches, and those at the indices in `more`."""
+        judge = self._judge(metric, sorted({*range(self._searched), *more}), seconds)
         wide, narrow = self._module_ms(BEST_FP32), self._module_ms(recipe)
         floor = 1e-3 * wide[""]
 

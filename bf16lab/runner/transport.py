@@ -126,6 +126,9 @@ class Pickler(cloudpickle.Pickler):
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
             make, arguments, state, *_, set_state = reduced
+            state[0].pop(
+                "__slotnames__", None
+            )  # Pickling an instance adds it, which would change the digest.
             names = [name for name in vars(value) if not name.startswith("__")]
             return make, arguments, (set_state, state, names), None, None, _set_class_state
         return reduced

@@ -23,8 +23,7 @@ from bf16lab.study.records import Subject, Trial
 
 FORMAT = "bf16lab-study"
 VERSION = 3
-#: A study of a large model takes 2 MB.
-MAX_BYTES = 64 << 20
+MAX_BYTES = 256 << 20
 #: The most memory that a byte of JSON takes once it is parsed.
 _MEMORY_PER_BYTE = 30
 
@@ -90,6 +89,10 @@ def read(path: str | os.PathLike[str]) -> bytes:
 def _require_small(size: int, origin: object) -> None:
     if size > MAX_BYTES:
         raise ValueError(f"{origin} is over the limit of {MAX_BYTES >> 20} MB for a study or a sweep.")
+    if (needed := _MEMORY_PER_BYTE * size) > (free := free_bytes()):
+        raise ValueError(
+            f"{origin} is too large to open: it may need {needed >> 20:,} MB of memory, and {free >> 20:,} MB is free."
+        )
 
 
 @contextmanager
@@ -98,8 +101,6 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
     noun = form.removeprefix("bf16lab-")
     _require_small(len(text), origin)
     too_large = f"{origin} is too large to open in the memory that is free."
-    if _MEMORY_PER_BYTE * len(text) > free_bytes():
-        raise ValueError(too_large)
     try:
         document = json.loads(text, object_hook=_lenient)
     except MemoryError:
@@ -118,7 +119,7 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
         raise ValueError(f"{origin} is a damaged {noun}: its `version` is {version!r:.40}.")
     if version > newest:
         raise ValueError(
-            f"{origin} is in {noun} format {version}, and this bf16lab reads up to {newest}. "
+            f"{origin} is in {noun} format {version!r:.40}, and this bf16lab reads up to {newest}. "
             "Upgrade bf16lab to open it."
         )
     try:
@@ -164,10 +165,11 @@ def _to_version_2(document: dict[str, Any]) -> None:
 
 
 def _to_version_3(document: dict[str, Any]) -> None:
+    """Some files of version 2 lack the keys for instances."""
     for workload in objects_at(document, "workload"):
-        workload["samples"] = None
+        workload |= {"batch": None, "placement": []} | workload | {"samples": None}
     for trial in objects_at(document, "trials"):
-        trial |= {"error_samples": 0, "metric_samples": 0}
+        trial |= {"serving": {}, "baseline_serving": {}} | trial | {"error_samples": 0, "metric_samples": 0}
 
 
 #: Each changes a document of one version, from 1 up, into the next.

@@ -9,7 +9,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from bf16lab import executors
+import numpy as np
+from torch import Tensor
+
+from bf16lab import executors, trees
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.hardware.topology import Topology
 from bf16lab.job import Job
@@ -124,15 +127,23 @@ def _counts(name: str, values: Any) -> list[int]:
     return counts
 
 
+def _attributes(module: object) -> list[tuple[str, Any]]:
+    """The public attributes of a module and its classes that are plain data."""
+    return [
+        (name, value)
+        for owner in (module, *type(module).__mro__)
+        for name, value in vars(owner).items()
+        if not name.startswith("_")
+        if isinstance(value, (int, float, str, Tensor, np.ndarray)) or trees.is_container(value)
+    ]
+
+
 def _identity(workload: Workload | str, job: Job) -> str:
     """Equal for the same layers, weights, attributes, data and options, also in another process."""
     content: object = workload
     if isinstance(workload, Workload):
         model = workload.model
-        attributes = [
-            [(name, value) for name, value in vars(module).items() if not name.startswith("_")]
-            for module in model.modules()
-        ]
+        attributes = [_attributes(module) for module in model.modules()]
         content = repr(model), list(model.state_dict().items()), attributes, workload.all_batches
     plan = job.recipes, job.baseline, job.stages, replace(job.settings, timeout=0)
     return transport.content_digest((content, repr(plan)))

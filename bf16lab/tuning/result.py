@@ -15,15 +15,18 @@ from bf16lab.study.records import coverage
 
 
 class Score(NamedTuple):
-    """A recipe's metric on the batches of the search, and on the others. NaN where there are none."""
+    """A recipe's metric on all batches, on those of the search, and on the others. NaN where there are none."""
 
     error: float
+    search_error: float
     held_out_error: float
-    #: Whether the two cover every sample.
+    #: Whether they cover every sample.
     complete: bool = True
+    #: The index of the batch with the highest metric. The example is batch 0.
+    worst_batch: int = 0
 
     def within(self, budget: float) -> bool:
-        return self.error <= budget and not self.held_out_error > budget
+        return self.search_error <= budget and not self.held_out_error > budget
 
     def meets(self, budget: float) -> bool:
         return self.within(budget) and self.complete
@@ -42,17 +45,17 @@ class Tuning:
     budget: float
     #: Everything that was timed.
     study: Study
-    #: Each recipe's metric on the batches of the search, and on those it did not see.
     scores: dict[Recipe, Score]
     #: What the search found out about single modules, worst first.
     blame: pd.DataFrame
     notes: list[str]
 
     def _score(self, recipe: Recipe) -> Score:
-        return self.scores.get(recipe, Score(math.nan, math.nan))
+        return self.scores.get(recipe, Score(math.nan, math.nan, math.nan))
 
     @property
     def error(self) -> float:
+        """The metric of the answer, over all samples."""
         return self.scores[self.recipe].error
 
     @property
@@ -84,7 +87,7 @@ class Tuning:
             meets_budget=[score.meets(self.budget) for score in scores],
             chosen=[recipe == self.recipe for recipe in recipes],
             notes=self.study.summary["notes"],
-            caveat=self.study.workload.caveat,
+            caveat=[self.study.workload.caveat_for(trial.error_samples) for trial in self.study.trials],
         )
 
     @property
@@ -98,14 +101,17 @@ class Tuning:
         return plots.tradeoff(self.tried, self.budget, self.metric)
 
     def _parts(self) -> tuple[str, list[list[str]]]:
-        caveat = f", on {self.study.workload.caveat}" if self.study.workload.caveat else ""
-        budget = f"budget {self.budget:g}{caveat}"
+        caveat = self.tried.loc[self.tried["chosen"], "caveat"].iloc[0]
+        budget = f"budget {self.budget:g}, on {caveat}" if caveat else f"budget {self.budget:g}"
         title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} ({budget})"
         rows = [["recipe", "speedup", self.metric, "on unseen batches", ""]]
         for row in list[Any](self.tried.itertuples()):
             verdict = "chosen" if row.chosen else "" if row.meets_budget else "over budget"
             if self._score(self.study.recipes[row.recipe]).undecided(self.budget):
-                verdict = f"checked on {coverage(int(row.samples), self.study.workload.samples)}"
+                verdict = "checked"
+            scored = self.study.trials[row.Index].error_samples
+            if part := coverage(scored, self.study.workload.samples):
+                verdict = f"{verdict} on {part}".strip()
             numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
             rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
         return title, rows

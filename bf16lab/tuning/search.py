@@ -83,11 +83,13 @@ class _Tuner:
         """Score a recipe on every sample. The FP32 ones leave time for those that follow."""
         share = {Recipe(): 0.2, BEST_FP32: 0.4}.get(recipe, 0.9)
         seconds = min(share * self.deadline.left, self.session.settings.timeout / 2)
-        seen, unseen, fields = self.session.request("check_budget", recipe, self.metric, self.budget, seconds)
+        (overall, seen, unseen), worst, fields = self.session.request(
+            "check_budget", recipe, self.metric, self.budget, seconds
+        )
         self.trials[recipe] = trial = updated(self.trials[recipe], fields)
         # Plain FP32 is the reference, so it is right on the samples that were not run too.
         part = "" if recipe == Recipe() else coverage(trial.error_samples, self.study.workload.samples)
-        self.scores[recipe] = score = Score(seen, unseen, complete=not part)
+        self.scores[recipe] = score = Score(overall, seen, unseen, complete=not part, worst_batch=worst)
         if score.undecided(self.budget):
             self.notes.append(
                 f"{recipe.label} is within the budget on {part}, but the time ran out before the rest, "
@@ -102,15 +104,18 @@ class _Tuner:
 
     def mend(self, recipe: Recipe) -> None:
         """Look for modules to keep. If unseen batches, or fusion, then miss the budget, aim lower once."""
-        score = self.scores.get(recipe)
-        if score is not None and score.error <= 0.4 * self.budget:  # The search would find nothing to mend.
-            self.notes.append(
-                f"{recipe.label} misses the budget only on batches that the search does not see."
-            )
-            return
+        mended, more = recipe, list[int]()
         for aim in (0.9 * self.budget, 0.4 * self.budget):
+            score = self.scores.get(mended)
+            if score is not None and score.undecided(self.budget):
+                return
+            if score is not None and score.search_error <= aim:  # The usual batches show nothing to mend.
+                more.append(score.worst_batch)
+                self.notes.append(
+                    f"The search under {recipe.label} also saw batch {score.worst_batch}, which errs most."
+                )
             self.say(f"finding what {recipe.label} must keep in FP32")
-            found = self.session.request("repair", recipe, self.metric, aim, 0.7 * self.deadline.left)
+            found = self.session.request("repair", recipe, self.metric, aim, more, 0.7 * self.deadline.left)
             self.blame = self.blame or [{"recipe": recipe.label, **row} for row in found.blame]
             if found.keep is None:
                 self.notes.append(f"Under {recipe.label}, {_OBSTACLES[found.obstacle]}.")
@@ -209,7 +214,7 @@ def tune(
         tuner.notes.append(
             "Checked on the example only. Give the workload more batches for a check on unseen inputs."
         )
-    tuner.scores.setdefault(Recipe(), Score(0.0, math.nan))
+    tuner.scores.setdefault(Recipe(), Score(0.0, 0.0, math.nan))
     chosen = best or tuner.best(["fp32"]) or Recipe()
     return Tuning(chosen, name, budget, tuner.so_far(), tuner.scores, _ranked(tuner.blame), tuner.notes)
 

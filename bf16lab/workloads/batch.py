@@ -5,11 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from bf16lab import trees
+from bf16lab.hardware.limits import free_bytes
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+#: About what a batch's Python objects take, beside its values.
+_OVERHEAD_BYTES = 4096
 
 
 @dataclass(repr=False, eq=False)
@@ -51,7 +56,7 @@ def read_batches(
     if isinstance(items, (Mapping, Batch, str)) or not hasattr(items, "__iter__"):
         raise TypeError(f"{name} must be a list of batches or a DataLoader, not a {type(items).__name__}.")
     reader, batches = _Reader(example, model, scored or example.target is not None), []
-    for index, item in enumerate(items):
+    for index, item in enumerate(items if isinstance(items, (list, tuple, Tensor)) else _copies(name, items)):
         try:
             batches.append(item if isinstance(item, Batch) else reader.read(item))
         except _UnclearError as error:
@@ -61,6 +66,32 @@ def read_batches(
     if isinstance(items, Iterator) and not batches:
         raise ValueError(f"{name} is an iterator that yields nothing. It may have been used up already.")
     return batches
+
+
+def _copies(name: str, items: Iterable[Any]) -> Iterator[Any]:
+    """A copy of each item, for as long as they fit in memory twice: the worker holds them too.
+
+    A generator may fill one buffer again and again, and each tensor from a loader's workers holds a file open.
+    """
+    room, held = free_bytes() // 2, 0
+
+    def copy(_: str, array: Any) -> Any:
+        nonlocal held
+        if isinstance(array, np.ndarray):
+            held += array.nbytes
+            return array.copy()
+        if array.is_cpu and array.layout == torch.strided:
+            held += array.nbytes
+        return array.detach().clone()
+
+    for index, item in enumerate(items):
+        yield trees.map_named(copy, item, kinds=(Tensor, np.ndarray), fresh=True)
+        held += _OVERHEAD_BYTES
+        if held > room:
+            raise ValueError(
+                f"{name} is too large to keep: its first {index + 1:,} batches take {held / 2**30:.2g} GB, "
+                "half of the free memory. Give fewer, as with itertools.islice."
+            )
 
 
 class _Reader:
