@@ -15,7 +15,7 @@ from bf16lab.messages import as_columns, as_html_card, as_html_table, bullets, f
 from bf16lab.progress import Progress, reporting
 from bf16lab.recipe import Recipe, as_recipes
 from bf16lab.runner import Session, Settings, TrialError
-from bf16lab.runner.course import scorable
+from bf16lab.runner.scoring import scorable
 from bf16lab.study.records import coverage
 from bf16lab.turns import CancelledError
 from bf16lab.workloads import Workload, load_workload

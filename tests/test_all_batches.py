@@ -1,5 +1,6 @@
 """A verdict covers all the data that was given, or says what it covers."""
 
+import copy
 import itertools
 import math
 
@@ -11,7 +12,7 @@ from helpers import BF16, Net, distance
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from bf16lab import Recipe, Study, Workload, blame, compare, converge, optimize, tune
+from bf16lab import Recipe, Study, Workload, blame, compare, converge, optimize, optimize_training, tune
 from bf16lab.recipe import BEST_BF16
 from bf16lab.runner import Session
 from bf16lab.study.run import Run, verdict
@@ -166,7 +167,36 @@ def test_unlabelled_batches_and_failing_ones_are_told():
     assert "too short" in summary["notes"][1]
 
 
-def test_training_says_that_its_errors_are_the_examples_and_converge_tests_on_all():
+def test_the_errors_of_training_are_means_over_all_samples():
+    model = nn.Sequential(*cancelling(), nn.BatchNorm1d(32))
+    x, y = torch.randn(14, 32), torch.randint(32, (14,))
+    x[8:] += 50
+    batches = [Batch((a,), target=b) for a, b in zip(x.split([8, 5, 1]), y.split([8, 5, 1]), strict=True)]
+    row = compare(Workload.of(model, batches, loss=F.cross_entropy), BF16, task="training", **QUICK).summary
+    low = copy.deepcopy(model)
+    low, _ = optimize_training(low, torch.optim.SGD(low.parameters()), BF16)
+
+    def step(network, batch):
+        network.zero_grad()
+        output = network(*batch.args)
+        F.cross_entropy(output, batch.target).backward()
+        return output.detach(), torch.cat([weight.grad.flatten() for weight in network.parameters()])
+
+    errors = [list(map(distance, step(model, batch), step(low, batch))) for batch in batches[:2]]
+    expected = np.average(errors, axis=0, weights=[8, 5])
+    assert [row["error"][1], row["gradient_error"][1]] == pytest.approx(expected, rel=1e-3)
+    assert "Batch 2 is left out" in row["notes"][1]
+    assert "13 of 14 samples" in row["notes"][1]
+
+
+def test_a_batch_that_the_model_refuses_is_named():
+    workload = Workload(cancelling(), torch.randn(4, 32), batches=[torch.randn(4, 32), torch.randn(4, 5)])
+    notes = compare(workload, [], **QUICK).summary["notes"][0]
+    assert "batch 2 after the example" in notes
+    assert "4 of 12 samples" in notes
+
+
+def test_converge_tests_on_all_batches():
     model, x, y = nn.Linear(4, 3), torch.randn(21, 4), torch.randint(3, (21,))
     workload = Workload.of(
         model,
@@ -175,7 +205,7 @@ def test_training_says_that_its_errors_are_the_examples_and_converge_tests_on_al
         optimizer=lambda weights: torch.optim.SGD(weights, lr=0.0),
     )
     study = compare(workload, BF16, task="training", **QUICK)
-    assert "2 of 21 samples" in repr(study)
+    assert study.summary["samples"].tolist() == [21, 21]
     assert set(study.gradients["caveat"]) == {"2 of 21 samples"}
     loss = converge(workload, Recipe(), steps=1, progress=False).summary["test_loss"][0]
     assert loss == pytest.approx(F.cross_entropy(model(x), y).item())

@@ -69,9 +69,8 @@ def test_tune_keeps_the_culprit_and_its_code_runs():
     assert result.speedup == fit["speedup"].max()
     scope = {"model": given.model, "args": given.args, "kwargs": {}}
     exec(result.code, scope)
-    assert distance(given.model(*given.args), scope["fast"](*given.args)) == pytest.approx(
-        result.error, rel=1e-3
-    )
+    errors = [distance(given.model(*b.args), scope["fast"](*b.args)) for b in given.all_batches]
+    assert sum(errors) / len(errors) == pytest.approx(result.error, rel=1e-3)
     assert [trace.marker.symbol for trace in result.plot().data].count("star") == 1
 
 

@@ -110,7 +110,7 @@ def compare(options: Namespace) -> Answer:
         part = coverage(int(row.samples), study.workload.samples)
         if options.budget is not None and not row.error <= options.budget:
             misses.append(f"{row.recipe} errs by {row.error:.2g}, over the budget of {options.budget:g}.")
-        elif options.budget is not None and part and study.workload.task == "inference":
+        elif options.budget is not None and part:
             misses.append(f"{row.recipe} was checked against the budget on only {part}.")
         misses += _too_slow(row.recipe, row.speedup, options)
     data = _about(study) | {"summary": _records(study.summary), "findings": study.findings, "missed": misses}

@@ -62,7 +62,7 @@ class Figure(go.Figure):
 def colour(label: str) -> str:
     """A recipe's colour, which is the same in every figure, whatever remark in brackets follows its label."""
     label = label.partition(" (")[0]
-    return _FIXED.get(label) or _OTHERS[zlib.crc32(label.encode()) % len(_OTHERS)]
+    return _FIXED.get(label) or _OTHERS[zlib.crc32(label.encode(errors="replace")) % len(_OTHERS)]
 
 
 def clashes(labels: Iterable[object]) -> list[bool]:

@@ -1,10 +1,12 @@
 """The requests of `compare`, for inference."""
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,11 +21,11 @@ from bf16lab.recipe import Recipe
 from bf16lab.runner.base import BaseBench, Placement, Variant
 from bf16lab.runner.scoring import Scores
 from bf16lab.transforms.build import apply_recipe, report_of
-from bf16lab.turns import CancelledError
 from bf16lab.workloads import Batch, Workload
 
 #: FP32 outputs beyond this size are computed again for each recipe.
 MAX_REFERENCE_BYTES = 256 << 20
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 @cache
@@ -38,7 +40,18 @@ def _weight_bytes(variant: Variant) -> int:
 
 def _own_copy(output: Any) -> Any:
     """A model may reuse an output's memory in its next call, and a metric may write to it."""
-    return trees.map_tensors(torch.Tensor.clone, output)
+
+    def copy(_: str, array: Any) -> Any:
+        return array.copy() if isinstance(array, np.ndarray) else array.clone()
+
+    return trees.map_named(copy, output, kinds=_ARRAYS, fresh=True)
+
+
+def _bytes_in(output: Any) -> int:
+    return sum(
+        part.numel() * part.itemsize if isinstance(part, torch.Tensor) else sys.getsizeof(part)
+        for part in trees.parts(output)
+    )
 
 
 class Bench(BaseBench):
@@ -132,7 +145,7 @@ class Bench(BaseBench):
         if index < len(self.references):
             return self.references[index]
         reference = _own_copy(self._output(self.variant(Recipe()).model, self.batches[index]))
-        self.reference_bytes += sum(t.numel() * t.itemsize for t in trees.named_tensors(reference).values())
+        self.reference_bytes += _bytes_in(reference)
         if index == len(self.references) and self.reference_bytes <= MAX_REFERENCE_BYTES:
             self.references.append(reference)
         return reference
@@ -152,14 +165,13 @@ class Bench(BaseBench):
             try:
                 reference = self._reference_for(index)
             except Exception as error:
-                error.add_note(f"FP32 raised it on batch {index}, where the example is batch 0.")
-                raise
+                self.check()
+                raise ValueError(f"on batch {index} after the example, FP32 raised {brief(error)}") from error
             try:
                 repeats_reference = recipe == Recipe() and not self.noise
                 output = _own_copy(reference) if repeats_reference else self._output(model, batch)
-            except CancelledError:
-                raise
             except Exception as error:
+                self.check()
                 scores.add_failure(batch, f"Batch {index}, which FP32 answers, raised {brief(error)}")
                 return
             yield batch, reference, output

@@ -12,17 +12,12 @@ from torch import Tensor
 from bf16lab import _torch, hardware, trees
 from bf16lab.measure.step import Stepping, gradient_rows, training_conditions
 from bf16lab.recipe import Recipe
-from bf16lab.runner.scoring import label_count, weighted_mean
+from bf16lab.runner.scoring import label_count, scorable, weighted_mean
 from bf16lab.runner.training import TrainingBench
 from bf16lab.transforms.casting import cast_floats
 from bf16lab.workloads import Batch
 
 MAX_GRADIENT_NORM = 1.0
-
-
-def scorable(batches: list[Batch]) -> list[Batch]:
-    """The batches with labels. If none has any, the loss needs none."""
-    return [batch for batch in batches if batch.target is not None] or batches
 
 
 @dataclass

@@ -19,6 +19,11 @@ def weighted_mean(values: Sequence[tuple[float, int]]) -> float:
     return sum(value * (samples / total) for value, samples in values if samples) if total else math.nan
 
 
+def scorable(batches: list[Batch]) -> list[Batch]:
+    """The batches that a loss applies to: those with labels. If none has any, the loss needs none."""
+    return [batch for batch in batches if batch.target is not None] or batches
+
+
 def label_count(batch: Batch) -> int:
     """A batch's weight in a figure that uses its labels.
 

@@ -15,12 +15,15 @@ from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
 from bf16lab.measure.step import PHASES, Stepping, gradient_rows, total_error, training_conditions
 from bf16lab.measure.timing import Clock
+from bf16lab.messages import brief
 from bf16lab.recipe import Recipe
 from bf16lab.runner.base import BaseBench, Variant
+from bf16lab.runner.scoring import Scores, Weighted, scorable, weighted_mean
 from bf16lab.transforms import optimize_training
 from bf16lab.transforms.build import apply_recipe
 from bf16lab.transforms.training.trained import trained_state
 from bf16lab.transforms.twin import ScriptedModel, twin
+from bf16lab.workloads import Batch
 
 
 @dataclass
@@ -62,8 +65,10 @@ class TrainingBench(BaseBench):
             model, optimizer = optimize_training(model, workload.optimizer(trainable), recipe)
         return Stepping(model, optimizer, workload.loss, self.source.device)
 
-    def _backward(self, stepping: Stepping, steadied: bool, seed: int = 0) -> tuple[Any, dict[str, Tensor]]:
-        """The output and gradients for the example, once the loss scale has come down to where they fit."""
+    def _backward(
+        self, stepping: Stepping, steadied: bool, seed: int = 0, batch: Batch | None = None
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """The output and gradients for a batch or the example, once the loss scale is low enough for them."""
         model, state = stepping.model, trained_state(stepping.model)
         modes = {module: module.training for module in model.modules()}
         for module in modes if steadied else ():
@@ -72,13 +77,14 @@ class TrainingBench(BaseBench):
             while True:
                 self.check()
                 with training_conditions(self.source.device, seed):
-                    output, loss = stepping.forward(self.batches[0])
+                    output, loss = stepping.forward(batch or self.batches[0])
                     loss.backward()
                 gradients, scale = stepping.gradients(), state and state.scale
                 model.zero_grad()
                 if not scale or not loss.isfinite() or scale.scale <= 1 or scale.accepts(gradients.values()):
                     return trees.map_tensors(Tensor.detach, output), gradients
         finally:
+            model.zero_grad()
             for module, training in modes.items():
                 module.training = training
 
@@ -144,8 +150,42 @@ class TrainingBench(BaseBench):
         return result | {"phases_ms": dict(zip(PHASES, medians, strict=True))}
 
     def scores(self, recipe: Recipe, seconds: float) -> dict[str, Any]:
-        """The errors are those of the example's step, and the study says so. `converge` uses all the data."""
-        return {}
+        """The errors of the output and the gradients over all labelled batches, or as many as time allows."""
+        if len(self.batches) == 1:
+            return {}  # They came with the speed.
+        baseline, trainee = self._rewound(Recipe()), self._rewound(recipe)
+        steadied, deadline = self._reference.steadied, time.monotonic() + seconds
+        scores, gradient_errors = Scores(None), Weighted()
+        for batch in scorable(self.batches):
+            if scores.errors and time.monotonic() > deadline:
+                break
+            index = self.batches.index(batch)
+            try:
+                expected = self._backward(baseline, steadied, batch=batch)
+            except Exception as error:  # A batch norm refuses a last batch of one sample.
+                self.check()
+                scores.notes.append(f"Batch {index} is left out, as FP32 raised {brief(error)}")
+                continue
+            try:
+                actual = expected if trainee is baseline else self._backward(trainee, steadied, batch=batch)
+            except Exception as error:
+                self.check()
+                scores.add_failure(batch, f"Batch {index}, which FP32 answers, raised {brief(error)}")
+                gradient_errors.append((math.inf, batch.samples))
+                break
+            scores.add(batch, expected[0], actual[0])
+            gradient_errors.append((total_error(gradient_rows(expected[1], actual[1])), batch.samples))
+            del expected, actual
+        return scores.fields() | {"gradient_error": weighted_mean(gradient_errors)}
+
+    def _rewound(self, recipe: Recipe) -> Stepping:
+        """A recipe's model with its first buffers. The timed steps have moved those, but not the weights."""
+        stepping: Stepping = self.variant(recipe).stepping
+        first = dict(self.source.model.named_buffers())
+        for name, buffer in stepping.model.named_buffers():
+            if name in first and first[name].shape == buffer.shape:
+                buffer.data = first[name].to(buffer.dtype, copy=True)
+        return stepping
 
     def ops(self, recipe: Recipe) -> dict[str, Any]:
         trainee = self.variant(recipe)
