@@ -90,6 +90,12 @@ def test_another_batch_size_keeps_every_sample_with_its_label(size, labels):
     assert resized.batch_size == size == max(batch.samples for batch in resized.all_batches)
 
 
+def test_a_list_of_tensors_may_be_the_one_input():
+    bare, labelled = Workload(Named(), ([X, X],), target=Y, batches=[[X, X], ([X, X], Y)]).batches
+    assert [(len(batch.args), len(batch.args[0])) for batch in (bare, labelled)] == [(1, 2), (1, 2)]
+    assert (bare.target, labelled.target is Y) == (None, True)
+
+
 def test_a_generator_may_reuse_its_buffer():
     def refilled():
         item = {"x": torch.empty(2), "label": np.empty(2)}

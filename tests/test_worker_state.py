@@ -24,9 +24,18 @@ FILES = {
         LOCK = threading.Lock()
         class Limits:
             top = 1.0
+        LOCAL = threading.local()
+        def adjustable(function):
+            factor = [1.0]
+            wrapper = functools.wraps(function)(lambda: function() * factor[0])
+            wrapper.adjust = lambda value: factor.insert(0, value)
+            return wrapper
+        @adjustable
+        def unit():
+            return LOCAL.unit if hasattr(LOCAL, "unit") else 1.0
         def scaled(x, by=1.0):
             with LOCK:
-                return x * GAIN * Limits.top * by
+                return x * GAIN * Limits.top * by * unit()
         def doubled(x):
             return 2 * x
         def total(output, target):
@@ -65,6 +74,7 @@ OF_THE_HELPER = [
     "settings.LATE = 13.0",
     "settings.Limits.top = 17.0",
     "settings.scaled.__defaults__ = (19.0,)",
+    "settings.unit.adjust(23.0)",
 ]
 
 
@@ -105,6 +115,12 @@ def measured_sum(model):
     workload = Workload(model.eval(), torch.ones(1), target=0, metric=lambda output, _: output.sum())
     study = compare(workload, [], tables=(), time_limit=0.01, progress=False)
     return study.summary["task_metric"][0], " ".join(study.workload.notes)
+
+
+def test_a_setting_that_cannot_be_sent_keeps_the_model_in_this_process(scope):
+    scope["settings"].LOCAL.unit = 6.0
+    value, notes = measured_sum(scope["model"])
+    assert (value, "my_settings.LOCAL" in notes) == (6, True)
 
 
 def test_the_worker_follows_a_closure():

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 def tag(modules: Iterable[str]) -> str:
     """A point's `customdata`. It holds no markup. The root is no layer, so it has no tag."""
-    return " ".join(quote(module, safe="") for module in modules if module)
+    return " ".join(quote(module, safe="", errors="replace") for module in modules if module)
 
 
 def untag(text: str) -> tuple[str, ...]:

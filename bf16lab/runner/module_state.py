@@ -10,12 +10,13 @@ import os
 import sys
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from bf16lab.runner.libraries import is_third_party, is_users
+from bf16lab.runner.libraries import is_third_party, is_users, is_users_function
 
 #: Code that uses one of these may read a global without naming it.
 _REFLECTION = {"getattr", "vars", "globals", "__dict__", "eval"}
@@ -25,7 +26,7 @@ _IMPORTED = uuid.uuid4().hex
 
 class Assignment(NamedTuple):
     module: str
-    #: The path from the module to the attribute, such as ("Config", "gain").
+    #: The path from the module to the attribute, such as ("Config", "gain"). A number is an index.
     path: tuple[str, ...]
     value: Any
 
@@ -41,8 +42,8 @@ def apply(assignments: list[Assignment], origin: tuple[str, int]) -> None:
     for module, (*parents, name), value in assignments:
         owner: Any = import_module(module)
         for parent in parents:
-            owner = getattr(owner, parent)
-        holds = type(value) in _SCALARS and repr(vars(owner).get(name)) == repr(value)
+            owner = owner[int(parent)] if parent.isdecimal() else getattr(owner, parent)
+        holds = type(value) in _SCALARS and repr(getattr(owner, "__dict__", {}).get(name)) == repr(value)
         if not holds:  # A compiled class refuses even the value that it has.
             setattr(owner, name, value)
 
@@ -157,12 +158,8 @@ class Reads:
         names = sorted(name for name in getattr(value, "__dict__", ()) if not name.startswith("__"))
         self.definitions[".".join([module, *path])] = " ".join(names)
         if isinstance(value, FunctionType):
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(value, name):
-                    yield Assignment(module, (*path, name), getattr(value, name))
-            for name, attribute in vars(value).items():
-                if not name.startswith("__"):
-                    yield Assignment(module, (*path, name), attribute)
+            for inner, state in _state_of(value):
+                yield Assignment(module, (*path, *inner), state)
         elif isinstance(value, type):
             for base in value.__mro__[1:]:
                 self.add_imported(base)
@@ -171,6 +168,23 @@ class Reads:
                 is_data = not hasattr(type(attribute), "__get__") and not isinstance(value, enum.EnumType)
                 if is_data or any(_functions_in(attribute)):
                     yield from self._visit(module, (*path, name), attribute)
+
+
+def _state_of(function: FunctionType) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """A function's defaults and attributes, and the variables of the user's decorators, each with its path."""
+    for name in ("__defaults__", "__kwdefaults__"):
+        if getattr(function, name):
+            yield (name,), getattr(function, name)
+    for name, attribute in vars(function).items():
+        if not name.startswith("__"):
+            yield (name,), attribute
+    for index, cell in enumerate(function.__closure__ or () if is_users_function(function) else ()):
+        with suppress(ValueError):  # The variable has no value.
+            if not isinstance(cell.cell_contents, (FunctionType, type)):
+                yield ("__closure__", str(index), "cell_contents"), cell.cell_contents
+    if isinstance(wrapped := vars(function).get("__wrapped__"), FunctionType):
+        for path, state in _state_of(wrapped):
+            yield ("__wrapped__", *path), state
 
 
 def _functions_in(value: Any) -> Iterator[FunctionType]:

@@ -1,11 +1,13 @@
 """A workload as it is sent, and what tells that it has changed."""
 
+import contextvars
 import pickle
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -63,11 +65,19 @@ class _WorkloadPickler(transport.Pickler):
         try:
             self.settings[name] = transport.pack(assignment.value).digest()
         except Exception:
-            value = assignment.value
-            if isinstance(value, (dict, list, tuple)) or is_users(type(value).__module__):
+            if _holds_settings(assignment.value):
                 raise pickle.PicklingError(f"{name} holds something that cannot be pickled") from None
             return False
         return True
+
+
+def _holds_settings(value: Any) -> bool:
+    """Whether an object that cannot be pickled may hold values that a fresh import would lack."""
+    if isinstance(value, threading.local):
+        return bool(vars(value))
+    if isinstance(value, contextvars.ContextVar):
+        return value in contextvars.copy_context()
+    return isinstance(value, (dict, list, tuple, SimpleNamespace)) or is_users(type(value).__module__)
 
 
 def _is_wrapper(value: Any) -> bool:

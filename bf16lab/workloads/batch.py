@@ -128,6 +128,9 @@ class _Reader:
 
     def _sequence(self, item: Any) -> Batch:
         parts, args = list(item) if isinstance(item, (tuple, list)) else [item], self.example.args
+        takes_one_list = len(args) == 1 and isinstance(args[0], (tuple, list))
+        if takes_one_list and parts and all(isinstance(part, Tensor) for part in parts):
+            return Batch((item,))
         if len(parts) == 2 and self._holds_all_inputs(parts[0]):
             inputs = self.read(parts[0])
             return Batch(inputs.args, inputs.kwargs, parts[1])
