@@ -254,3 +254,9 @@ def test_script_callables():
 
     kinds = [type(scripted(double)), type(scripted(nn.Linear(1, 1)).forward)]
     assert _torch.script_callables() == kinds
+
+
+def test_hooks_of_all_modules():
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert _torch.hooks_of_all_modules() == [print]
+    assert _torch.hooks_of_all_modules() == []

@@ -62,7 +62,7 @@ class Figure(go.Figure):
 def colour(label: str) -> str:
     """A recipe's colour, which is the same in every figure, whatever remark in brackets follows its label."""
     label = label.partition(" (")[0]
-    return _FIXED.get(label) or _OTHERS[zlib.crc32(label.encode()) % len(_OTHERS)]
+    return _FIXED.get(label) or _OTHERS[zlib.crc32(label.encode(errors="replace")) % len(_OTHERS)]
 
 
 def clashes(labels: Iterable[object]) -> list[bool]:
@@ -90,7 +90,9 @@ def category_axis(labels: list[str], most: int = 38) -> dict[str, Any]:
 
 
 def caveat(table: pd.DataFrame) -> str:
-    return str(table["caveat"].iloc[0]) if len(table) else ""
+    """What holds for every row, such as "random weights"."""
+    rows = [str(words).split(", ") for words in table["caveat"]] if len(table) else [[]]
+    return ", ".join(part for part in rows[0] if all(part in row for row in rows))
 
 
 def decades(table: pd.DataFrame) -> list[float]:
