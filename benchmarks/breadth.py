@@ -14,10 +14,11 @@ import torch
 from torch import nn
 
 import bf16lab
-from bf16lab import Study, trees
-from bf16lab.messages import figure
+from bf16lab import Study
+from bf16lab.core import trees
+from bf16lab.core.messages import figure
+from bf16lab.core.recipe import BEST_BF16
 from bf16lab.plots.views import VIEWS
-from bf16lab.recipe import BEST_BF16
 from bf16lab.runner import stop_worker
 from bf16lab.study.run import Run
 

@@ -11,8 +11,8 @@ import transformers
 from sklearn.datasets import load_sample_images
 
 import bf16lab
-from bf16lab.messages import figure
-from bf16lab.recipe import BEST_BF16
+from bf16lab.core.messages import figure
+from bf16lab.core.recipe import BEST_BF16
 
 
 def detection(name):

@@ -27,8 +27,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import bf16lab
+from bf16lab.core.messages import figure, interval
 from bf16lab.measure.timing import speedup, time_pair
-from bf16lab.messages import figure, interval
 
 SUITES = {
     "inference": "resnext101@1 bert-large@1 dlrm@64",

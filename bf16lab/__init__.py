@@ -3,18 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bf16lab.recipe import Recipe
+from bf16lab.core.recipe import Recipe
 
 if TYPE_CHECKING:
     from bf16lab import formats, metrics, nn, plots
-    from bf16lab.comparison import compare, weigh_passes
-    from bf16lab.convergence import converge
+    from bf16lab.experiments.comparison import compare, weigh_passes
+    from bf16lab.experiments.convergence import converge
+    from bf16lab.experiments.sweeping import Sweep, compare_hosts, sweep
+    from bf16lab.experiments.tuning import blame, tune
     from bf16lab.hardware import probe_hardware
     from bf16lab.published import reproduce
     from bf16lab.study import Study
-    from bf16lab.sweeping import Sweep, compare_hosts, sweep
     from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
-    from bf16lab.tuning import blame, tune
     from bf16lab.widgets import Dashboard, FormatExplorer
     from bf16lab.workloads import Workload, load_workload
 
@@ -52,21 +52,21 @@ _HOMES = {
     "Dashboard": "widgets",
     "FormatExplorer": "widgets",
     "Study": "study",
-    "Sweep": "sweeping",
+    "Sweep": "experiments.sweeping",
     "Workload": "workloads",
-    "blame": "tuning",
-    "compare": "comparison",
-    "compare_hosts": "sweeping",
-    "converge": "convergence",
+    "blame": "experiments.tuning",
+    "compare": "experiments.comparison",
+    "compare_hosts": "experiments.sweeping",
+    "converge": "experiments.convergence",
     "enable_auto_mixed_precision": "transforms",
     "load_workload": "workloads",
     "optimize": "transforms",
     "optimize_training": "transforms",
     "probe_hardware": "hardware",
     "reproduce": "published",
-    "sweep": "sweeping",
-    "tune": "tuning",
-    "weigh_passes": "comparison",
+    "sweep": "experiments.sweeping",
+    "tune": "experiments.tuning",
+    "weigh_passes": "experiments.comparison",
 }
 
 

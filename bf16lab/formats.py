@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pandas as pd
 
-from bf16lab.messages import unknown
+from bf16lab.core.messages import unknown
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bf16lab.trees import map_leaves
+from bf16lab.core.trees import map_leaves
 
 
 class MismatchError(ValueError):

@@ -11,12 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab import bundle
-from bf16lab.comparison import compare
-from bf16lab.hardware.limits import TooLargeError
-from bf16lab.hardware.topology import Topology
-from bf16lab.measure.timing import LEAST_ROUNDS
-from bf16lab.messages import (
+from bf16lab.core import bundle
+from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.messages import (
     OUT_OF_MEMORY,
     as_columns,
     as_html_card,
@@ -28,11 +25,14 @@ from bf16lab.messages import (
     interval,
     unknown,
 )
-from bf16lab.progress import Progress, reporting
-from bf16lab.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
+from bf16lab.core.progress import Progress, reporting
+from bf16lab.core.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
+from bf16lab.experiments.comparison import compare
+from bf16lab.hardware.limits import TooLargeError
+from bf16lab.hardware.topology import Topology
+from bf16lab.measure.timing import LEAST_ROUNDS
 from bf16lab.runner import TrialError, stop_worker
 from bf16lab.study import Study
-from bf16lab.turns import CancelledError
 from bf16lab.workloads import load_workload
 
 #: Each published model, with the small one that stands in for it: a sample, its training batch and its options.

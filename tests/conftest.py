@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from bf16lab import _onednn, enable_auto_mixed_precision
+from bf16lab import enable_auto_mixed_precision
+from bf16lab.core import _onednn
 
 
 @pytest.fixture(autouse=True)

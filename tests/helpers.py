@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bf16lab import Recipe, _onednn
+from bf16lab import Recipe
+from bf16lab.core import _onednn
 
 GRAPH = Recipe(layout="channels_last", fusion="graph")
 BF16 = Recipe(precision="bf16")

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 from bf16lab.cli.arguments import parser
 from bf16lab.cli.lab import open_lab
-from bf16lab.messages import explain
+from bf16lab.core.messages import explain
 
 MISSED, ERROR, INTERRUPTED = 1, 2, 130
 

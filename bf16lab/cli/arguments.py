@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bf16lab import __version__
-from bf16lab.recipe import Recipe
+from bf16lab.core.recipe import Recipe
 
 _EXITS = "Exit codes: 0, done; 1, a limit was missed or a recipe failed; 2, bad input or an error."
 

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 import bf16lab
-from bf16lab.messages import unknown
+from bf16lab.core.messages import unknown
 from bf16lab.study import Study
 from bf16lab.study.files import FORMAT
 from bf16lab.study.findings import contenders

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from bf16lab import bundle
+from bf16lab.core import bundle
 
 _FILES = ("notebooks/*.ipynb", "data/*.*")
 

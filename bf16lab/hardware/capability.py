@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from bf16lab import _onednn
-from bf16lab.messages import unknown
-from bf16lab.modes import LOW_DTYPES
+from bf16lab.core import _onednn
+from bf16lab.core.messages import unknown
+from bf16lab.core.modes import LOW_DTYPES
 
 Support = Literal["native", "emulated", "unsupported"]
 PRECISIONS = ("bf16", "fp16", "tf32")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from bf16lab.core.messages import as_columns, as_html_card, as_html_table, unknown
 from bf16lab.hardware.capability import PRECISIONS, Support
-from bf16lab.messages import as_columns, as_html_card, as_html_table, unknown
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from bf16lab import __version__, _onednn, onednn_log
+from bf16lab import __version__
+from bf16lab.core import _onednn
+from bf16lab.core.machine_lock import exclusive_turn
+from bf16lab.core.messages import brief
+from bf16lab.core.modes import LOW_DTYPES, Autocast, Float32Math, synchronize
+from bf16lab.core.openmp import FullTeams, usable_threads
+from bf16lab.hardware import onednn_log
 from bf16lab.hardware.capability import PRECISIONS, amd_architecture, isa_cap, native_flags, support
 from bf16lab.hardware.machine import Capability, Device, Machine
-from bf16lab.messages import brief
-from bf16lab.modes import LOW_DTYPES, Autocast, Float32Math, synchronize
-from bf16lab.openmp import FullTeams, usable_threads
-from bf16lab.turns import exclusive_turn
 
 
 def probe_hardware() -> Machine:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab import metrics, trees
+from bf16lab import metrics
+from bf16lab.core import trees
 
 #: Exponents outside this range are counted at its ends. It is wider than FP16's on both sides.
 LOWEST_EXPONENT, HIGHEST_EXPONENT = -40, 24

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from bf16lab import _torch, onednn_log, trees
+from bf16lab.core import _torch, trees
+from bf16lab.hardware import onednn_log
 from bf16lab.measure.events import Event, Input
 from bf16lab.measure.sites import SiteLog
 from bf16lab.measure.taps import Site, sites_reported

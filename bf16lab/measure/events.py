@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from bf16lab import onednn_log
+from bf16lab.hardware import onednn_log
 
 #: The profiler's names for dtypes, as ours and a size in bytes.
 DTYPES = {

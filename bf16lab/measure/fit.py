@@ -5,11 +5,11 @@ import time
 import torch
 from torch import nn
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.modes import exact
 from bf16lab.hardware.limits import TooLargeError, require_room
 from bf16lab.measure.memory import transient_bytes
-from bf16lab.modes import exact
-from bf16lab.transforms.copying import copy_module_tree
+from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.workloads import Workload
 
 #: A smaller batch is simply run.

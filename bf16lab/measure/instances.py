@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import psutil
 
+from bf16lab.core.messages import brief, ending
 from bf16lab.measure.timing import Clock
-from bf16lab.messages import brief, ending
 
 ROUNDS = 6
 _OMP_PAUSE_HARD = 2

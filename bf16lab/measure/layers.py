@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.modes import exact
+from bf16lab.core.trees import Call
 from bf16lab.measure import activations
-from bf16lab.measure.lockstep import Reference, in_lockstep
+from bf16lab.measure.lockstep import PausedRun, in_lockstep
 from bf16lab.measure.taps import run_node, tapped_graphs, tapped_modules
-from bf16lab.modes import exact
-from bf16lab.transforms.build import Source, regions_of
-from bf16lab.transforms.casting import Forward, cast_floats
-from bf16lab.transforms.copying import copy_module_tree
 from bf16lab.transforms.graph import nodes
-from bf16lab.transforms.graph.program import Program
-from bf16lab.trees import Call
+from bf16lab.transforms.graph.building import Program
+from bf16lab.transforms.inference.assembly import ObservedModel, regions_of
+from bf16lab.transforms.modules.casting import Forward, cast_floats
+from bf16lab.transforms.modules.copying import copy_module_tree
 
 
 def layer_errors(
-    fast: nn.Module, source: Source, check: Callable[[], None] = lambda: None
+    fast: nn.Module, source: ObservedModel, check: Callable[[], None] = lambda: None
 ) -> list[dict[str, Any]]:
     """The rows of `study.errors`, in the order in which the calls end. `check` may raise to stop."""
     with exact(source.device):
@@ -45,7 +45,7 @@ def layer_errors(
 
 
 class _Walk:
-    def __init__(self, fast: nn.Module, reference: Reference, check: Callable[[], None]) -> None:
+    def __init__(self, fast: nn.Module, reference: PausedRun, check: Callable[[], None]) -> None:
         self.reference, self.check, self.plan = reference, check, regions_of(fast).plan
         self.rows: list[dict[str, Any]] = []
         #: The open calls: each one's row, and its inputs in FP32 if the FP32 model makes the same call.

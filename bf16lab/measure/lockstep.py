@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.modes import Autocast
+from bf16lab.core.trees import Call
 from bf16lab.measure.taps import tapped_modules
-from bf16lab.modes import Autocast
-from bf16lab.transforms.casting import Forward
-from bf16lab.trees import Call
+from bf16lab.transforms.modules.casting import Forward
 
 _END = ("end", "", None)
 
@@ -22,7 +22,7 @@ class _StoppedError(Exception):
     pass
 
 
-class Reference:
+class PausedRun:
     """The FP32 run, paused in a thread of its own whenever it enters or leaves a module."""
 
     def __init__(self, model: nn.Module, call: Call, device: torch.device) -> None:
@@ -87,11 +87,11 @@ class Reference:
 
 
 @contextmanager
-def in_lockstep(model: nn.Module, call: Call, device: torch.device) -> Iterator[Reference]:
+def in_lockstep(model: nn.Module, call: Call, device: torch.device) -> Iterator[PausedRun]:
     """`model` may be changed. Attention's fast path is off meanwhile, since it skips the inner modules."""
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    reference = Reference(model, call, device)
+    reference = PausedRun(model, call, device)
     try:
         yield reference
     finally:

@@ -6,12 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from bf16lab import _onednn, _torch, trees
+from bf16lab.core import _onednn, _torch, trees
 from bf16lab.measure.events import record
 from bf16lab.measure.taps import compiled_of
-from bf16lab.transforms.build import regions_of
-from bf16lab.transforms.inspection import own_tensors
-from bf16lab.transforms.operands import converted_copies
+from bf16lab.transforms.eager.converted_weights import converted_copies
+from bf16lab.transforms.inference.assembly import regions_of
+from bf16lab.transforms.modules.inspection import own_tensors
 from bf16lab.transforms.training.trained import trained_state
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.profiler import record_function
 
-from bf16lab import trees
+from bf16lab.core import trees
 from bf16lab.measure import conversions, memory, work
 from bf16lab.measure.events import Event, as_trees, record
 from bf16lab.measure.sites import SiteLog

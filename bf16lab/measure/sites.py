@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from bf16lab import _torch
+from bf16lab.core import _torch
 from bf16lab.measure.taps import Site
 
 

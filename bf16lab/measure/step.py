@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn, optim
 
-from bf16lab import metrics, trees
-from bf16lab.modes import exact, synchronize
-from bf16lab.openmp import FullTeams
+from bf16lab import metrics
+from bf16lab.core import trees
+from bf16lab.core.modes import exact, synchronize
+from bf16lab.core.openmp import FullTeams
 from bf16lab.workloads import Batch
 
 PHASES = ("forward", "backward", "optimizer")

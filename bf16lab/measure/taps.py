@@ -12,14 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from bf16lab import _torch
-from bf16lab.transforms.boundary import Entry
-from bf16lab.transforms.build import regions_of
-from bf16lab.transforms.casting import Forward
-from bf16lab.transforms.compiled import Compiled
+from bf16lab.core import _torch
+from bf16lab.transforms.graph.building import Program
 from bf16lab.transforms.graph.nodes import last_uses, substituted
-from bf16lab.transforms.graph.program import Program
-from bf16lab.transforms.inspection import python_modules
+from bf16lab.transforms.inference.assembly import regions_of
+from bf16lab.transforms.inference.compiled import Compiled
+from bf16lab.transforms.inference.entry import Entry
+from bf16lab.transforms.modules.casting import Forward
+from bf16lab.transforms.modules.inspection import python_modules
 from bf16lab.transforms.training.trained import trained_state
 
 #: Takes a module's path and forward, then the call's arguments, and returns the call's result.

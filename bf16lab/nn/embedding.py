@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bf16lab.messages import unknown
+from bf16lab.core.messages import unknown
 
 
 def table_bounds(rows: Sequence[int], device: torch.device | None = None) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from html import escape
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from bf16lab.messages import as_html_table, bullets, figure
+from bf16lab.core.messages import as_html_table, bullets, figure
 from bf16lab.plots.views import VIEWS
 from bf16lab.study import Study, display
 from bf16lab.study.run import Run, verdict

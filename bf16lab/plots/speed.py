@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab.messages import figure as digits
+from bf16lab.core.messages import figure as digits
 from bf16lab.plots import style
 from bf16lab.plots.style import Figure
 

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from bf16lab.recipe import Recipe
+from bf16lab.core.recipe import Recipe
 from bf16lab.study.ladder import STANDARD_LADDER
 
 #: plotly's toolbar can upload a chart to a cloud service. No figure of ours offers that.

@@ -11,17 +11,17 @@ import psutil
 import torch
 from torch import nn
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.messages import counted
+from bf16lab.core.recipe import Recipe
 from bf16lab.hardware import Machine, probe_hardware
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.measure.fit import require_fit
 from bf16lab.measure.timing import LEAST_ROUNDS, Clock, time_pair
-from bf16lab.messages import counted
-from bf16lab.recipe import Recipe
 from bf16lab.runner.scoring import Scores
-from bf16lab.transforms.build import prepare
-from bf16lab.transforms.casting import cast_floats
-from bf16lab.transforms.copying import copy_module_tree
+from bf16lab.transforms.inference.assembly import prepare
+from bf16lab.transforms.modules.casting import cast_floats
+from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.workloads import Workload
 
 #: The CPUs of each instance.

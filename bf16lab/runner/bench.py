@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.messages import brief
+from bf16lab.core.modes import exact, synchronize
+from bf16lab.core.recipe import BEST_FP32, Recipe
 from bf16lab.measure import memory
 from bf16lab.measure.instances import Instances, take_turns
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
-from bf16lab.messages import brief
-from bf16lab.modes import exact, synchronize
-from bf16lab.recipe import BEST_FP32, Recipe
 from bf16lab.runner.base import BaseBench, Placement, Variant
 from bf16lab.runner.scoring import Scores
 from bf16lab.transforms import optimize
-from bf16lab.transforms.build import apply_recipe, report_of
+from bf16lab.transforms.inference.assembly import apply_recipe, report_of
 from bf16lab.workloads import Batch, Workload
 
 #: FP32 outputs beyond this size are computed again for each recipe.

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
+from bf16lab.core.machine_lock import CancelledError, exclusive_turn
+from bf16lab.core.messages import brief
+from bf16lab.core.openmp import FullTeams, usable_threads
 from bf16lab.hardware.limits import TooLargeError
-from bf16lab.messages import brief
-from bf16lab.openmp import FullTeams, usable_threads
 from bf16lab.runner import transport
 from bf16lab.runner.base import BaseBench
 from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.packing import pack_request, pack_workload, require_workload, source_times
 from bf16lab.runner.process import WorkerLostError, WorkerProcess
 from bf16lab.runner.settings import Settings
-from bf16lab.turns import CancelledError, exclusive_turn
 from bf16lab.workloads import Workload
 
 

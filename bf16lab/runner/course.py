@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab import _torch, hardware, trees
+from bf16lab import hardware
+from bf16lab.core import _torch, trees
+from bf16lab.core.recipe import Recipe
 from bf16lab.measure.step import Stepping, gradient_rows, training_conditions
-from bf16lab.recipe import Recipe
 from bf16lab.runner.scoring import label_count, scorable, weighted_mean
 from bf16lab.runner.training import TrainingBench
-from bf16lab.transforms.casting import cast_floats
+from bf16lab.transforms.modules.casting import cast_floats
 from bf16lab.workloads import Batch
 
 MAX_GRADIENT_NORM = 1.0

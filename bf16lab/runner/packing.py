@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from bf16lab import _torch
+from bf16lab.core import _torch
 from bf16lab.runner import module_state, transport
 from bf16lab.runner.libraries import is_installed, is_users, is_users_function
 from bf16lab.workloads import Workload

@@ -12,10 +12,10 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.messages import ending
 from bf16lab.measure.events import SCRATCH
-from bf16lab.messages import ending
 from bf16lab.runner import transport
-from bf16lab.turns import CancelledError
 
 #: Sent outside the order of requests, to stop the one that is running.
 CANCEL = b"cancel"

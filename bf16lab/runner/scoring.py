@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bf16lab import metrics
-from bf16lab.messages import brief
+from bf16lab.core.messages import brief
 from bf16lab.workloads import Batch
 
 #: Pairs of a batch's figure and the samples in that batch.

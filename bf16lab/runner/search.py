@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from bf16lab import metrics, trees
+from bf16lab import metrics
+from bf16lab.core import trees
+from bf16lab.core.modes import exact
+from bf16lab.core.recipe import BEST_FP32, Recipe
 from bf16lab.measure.profile import profile
-from bf16lab.modes import exact
-from bf16lab.recipe import BEST_FP32, Recipe
 from bf16lab.runner.bench import Bench
 from bf16lab.runner.scoring import Scores, Weighted, weighted_mean
-from bf16lab.transforms.blame import Judge, Repair, Search, repair
+from bf16lab.transforms.inference.blame import Judge, Repair, Search, repair
 
 #: About how often `blame` runs the model on each batch.
 _RUNS_OF_A_SEARCH = 60

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
+from bf16lab.core.messages import require_count, unknown
 from bf16lab.hardware.limits import cpu_quota
 from bf16lab.hardware.topology import Topology
-from bf16lab.messages import require_count, unknown
 from bf16lab.runner.benches import BENCHES
 
 #: oneDNN's names for the instruction sets that a comparison can be capped at, with MKL's.

@@ -9,20 +9,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.messages import brief
+from bf16lab.core.recipe import Recipe
 from bf16lab.measure import memory
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
 from bf16lab.measure.step import PHASES, Stepping, gradient_rows, total_error, training_conditions
 from bf16lab.measure.timing import Clock
-from bf16lab.messages import brief
-from bf16lab.recipe import Recipe
 from bf16lab.runner.base import BaseBench, Variant
 from bf16lab.runner.scoring import Scores, Weighted, scorable, weighted_mean
 from bf16lab.transforms import optimize_training
-from bf16lab.transforms.build import apply_recipe
-from bf16lab.transforms.copying import copy_module_tree
-from bf16lab.transforms.inspection import ScriptedModel
+from bf16lab.transforms.inference.assembly import apply_recipe
+from bf16lab.transforms.modules.copying import copy_module_tree
+from bf16lab.transforms.modules.inspection import ScriptedModel
 from bf16lab.transforms.training.trained import trained_state
 from bf16lab.workloads import Batch
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
-from bf16lab import trees
+from bf16lab.core import trees
 
 
 @dataclass(frozen=True)

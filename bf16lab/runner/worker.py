@@ -12,15 +12,15 @@ from typing import Any
 
 import torch
 
-from bf16lab.allocation import keep_freed_memory
+from bf16lab.core.allocation import keep_freed_memory
+from bf16lab.core.machine_lock import CancelledError, exclusive_turn
+from bf16lab.core.messages import brief
+from bf16lab.core.openmp import usable_threads
 from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.events import SCRATCH
-from bf16lab.messages import brief
-from bf16lab.openmp import usable_threads
 from bf16lab.runner import transport
 from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL
-from bf16lab.turns import CancelledError, exclusive_turn
 
 
 def device_failure() -> str:

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from bf16lab.messages import (
+from bf16lab.core.messages import (
     as_columns,
     as_html_card,
     as_html_table,

@@ -14,10 +14,10 @@ from typing import Any
 
 import msgspec
 
+from bf16lab.core.messages import brief
+from bf16lab.core.recipe import Recipe
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.hardware.machine import Capability, Device, Machine
-from bf16lab.messages import brief
-from bf16lab.recipe import Recipe
 from bf16lab.study import schema
 from bf16lab.study.records import Subject, Trial
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from bf16lab.messages import interval, listing, place
-from bf16lab.recipe import BEST_BF16, BEST_FP32, Recipe
+from bf16lab.core.messages import interval, listing, place
+from bf16lab.core.recipe import BEST_BF16, BEST_FP32, Recipe
 
 if TYPE_CHECKING:
     from bf16lab.study.study import Study

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pandas as pd
 
-from bf16lab.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
+from bf16lab.core.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
 
 _PRECAST = Recipe(precision="bf16")
 

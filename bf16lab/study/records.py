@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bf16lab.messages import randomness
-from bf16lab.recipe import Recipe
+from bf16lab.core.messages import randomness
+from bf16lab.core.recipe import Recipe
 
 Rows = list[dict[str, Any]]
 

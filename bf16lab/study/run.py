@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from bf16lab.core.messages import figure, interval
 from bf16lab.measure.timing import LEAST_ROUNDS
-from bf16lab.messages import figure, interval
 from bf16lab.study.records import Trial, coverage
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 
-from bf16lab import recipe
+from bf16lab.core import recipe
 from bf16lab.hardware.capability import Support
 from bf16lab.measure.activations import HIGHEST_EXPONENT, LOWEST_EXPONENT
 

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from bf16lab.core.messages import unknown
+from bf16lab.core.recipe import Recipe
 from bf16lab.hardware import Machine
-from bf16lab.messages import unknown
-from bf16lab.recipe import Recipe
 from bf16lab.study import display, files, ladder, tables
 from bf16lab.study.findings import fastest, findings
 from bf16lab.study.records import Subject, Trial

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from bf16lab import hardware
-from bf16lab.messages import listing, place
-from bf16lab.modes import LOW_DTYPES
-from bf16lab.recipe import Recipe
+from bf16lab.core.messages import listing, place
+from bf16lab.core.modes import LOW_DTYPES
+from bf16lab.core.recipe import Recipe
 
 
 class Fired(NamedTuple):

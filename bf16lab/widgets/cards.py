@@ -5,7 +5,7 @@ from html import escape
 
 import pandas as pd
 
-from bf16lab.messages import bullets, figure, listing
+from bf16lab.core.messages import bullets, figure, listing
 from bf16lab.plots import layers, style
 from bf16lab.study.run import Run, percent, tile, tiles, verdict
 from bf16lab.widgets.choices import Choice

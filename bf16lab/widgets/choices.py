@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from bf16lab import hardware
-from bf16lab.messages import counted
-from bf16lab.recipe import Recipe, why_not_for_training
+from bf16lab.core.messages import counted
+from bf16lab.core.recipe import Recipe, why_not_for_training
 from bf16lab.study import Study
 from bf16lab.workloads import Workload
 

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 import psutil
 import torch
 
-from bf16lab.recipe import CHOICES, PASS_NAMES
+from bf16lab.core.recipe import CHOICES, PASS_NAMES
 from bf16lab.runner import Settings
 from bf16lab.widgets.choices import Choice, Setup, why_disabled, why_idle
 from bf16lab.widgets.inputs import Toggles

@@ -5,10 +5,10 @@ from html import escape
 
 import ipywidgets as widgets
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.recipe import BEST_BF16, Recipe, as_recipes
 from bf16lab.plots import layers
 from bf16lab.plots.views import VIEWS
-from bf16lab.recipe import BEST_BF16, Recipe, as_recipes
 from bf16lab.runner import Settings
 from bf16lab.study import Study
 from bf16lab.study.findings import fastest

@@ -6,12 +6,12 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from bf16lab.convergence import converge
-from bf16lab.messages import bullets
+from bf16lab.core.messages import bullets
+from bf16lab.experiments.convergence import converge
+from bf16lab.experiments.sweeping import default_batches, sweep
+from bf16lab.experiments.tuning import tune
 from bf16lab.metrics import METRICS
 from bf16lab.plots.style import Figure
-from bf16lab.sweeping import default_batches, sweep
-from bf16lab.tuning import tune
 from bf16lab.widgets import parts
 from bf16lab.widgets.controls import MAX_BATCH
 from bf16lab.widgets.lab import Lab

@@ -6,16 +6,16 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from bf16lab.comparison import compare
-from bf16lab.convergence import converge
-from bf16lab.messages import explain
-from bf16lab.recipe import Recipe
+from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.messages import explain
+from bf16lab.core.recipe import Recipe
+from bf16lab.experiments.comparison import compare
+from bf16lab.experiments.convergence import converge
+from bf16lab.experiments.sweeping import sweep
+from bf16lab.experiments.tuning import tune
 from bf16lab.runner import fingerprint
 from bf16lab.study import Study, Trial
 from bf16lab.study.run import Run
-from bf16lab.sweeping import sweep
-from bf16lab.tuning import tune
-from bf16lab.turns import CancelledError
 from bf16lab.widgets.choices import Choice, Setup
 from bf16lab.workloads import Workload, load_workload
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bf16lab import trees
+from bf16lab.core import trees
 from bf16lab.hardware.limits import free_bytes
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
+from bf16lab.core.messages import require_count, unknown
+from bf16lab.core.modes import Autocast, Float32Math
+from bf16lab.core.openmp import FullTeams
 from bf16lab.hardware.limits import require_room
-from bf16lab.messages import require_count, unknown
-from bf16lab.modes import Autocast, Float32Math
-from bf16lab.openmp import FullTeams
 from bf16lab.workloads.seeding import PrivateGenerator
 from bf16lab.workloads.workload import Workload
 

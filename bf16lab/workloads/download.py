@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from bf16lab.messages import brief
+from bf16lab.core.messages import brief
 
 _FILES = ["*.json", "model*.safetensors", "vocab.txt", "merges.txt", "*.model"]
 _ANSWER_S = 8.0

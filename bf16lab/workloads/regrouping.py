@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bf16lab import trees
+from bf16lab.core import trees
 from bf16lab.workloads.batch import Batch
 
 _ARRAYS = (Tensor, np.ndarray)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bf16lab.messages import unknown
+from bf16lab.core.messages import unknown
 from bf16lab.workloads import tasks
 from bf16lab.workloads.batch import Batch
 from bf16lab.workloads.catalog import Request

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn, optim
 
-from bf16lab import trees
+from bf16lab.core import trees
+from bf16lab.core.messages import randomness, require_count
 from bf16lab.hardware.limits import require_room
-from bf16lab.messages import randomness, require_count
 from bf16lab.workloads.batch import Batch, read_batches
 from bf16lab.workloads.regrouping import regroup
 

@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bf16lab import trees
-from bf16lab.messages import brief, listing
-from bf16lab.transforms.coverage import Coverage
-from bf16lab.transforms.eager import Plan
-from bf16lab.transforms.graph.capture import with_tensors
+from bf16lab.core import trees
+from bf16lab.core.messages import brief, listing
+from bf16lab.core.trees import Call
+from bf16lab.transforms.eager.conversion import Plan
+from bf16lab.transforms.graph.building import Program, build, prove
 from bf16lab.transforms.graph.errors import CaptureError
-from bf16lab.transforms.graph.program import Program, build, prove
+from bf16lab.transforms.graph.tracing.capture import with_tensors
 from bf16lab.transforms.graph.unread import passed_through
-from bf16lab.transforms.hooks import has_global_hooks, has_user_hooks
-from bf16lab.transforms.inspection import has_scripted, python_modules
-from bf16lab.transforms.observe import Observation, observe, why_not_a_graph
-from bf16lab.transforms.snapshot import Snapshot
-from bf16lab.trees import Call
+from bf16lab.transforms.modules.coverage import Coverage
+from bf16lab.transforms.modules.hooks import has_global_hooks, has_user_hooks
+from bf16lab.transforms.modules.inspection import has_scripted, python_modules
+from bf16lab.transforms.modules.observe import Observation, observe, why_not_a_graph
+from bf16lab.transforms.modules.snapshot import Snapshot
 
 #: How many times one module may be traced. A model whose calls keep changing runs the rest eagerly.
 MAX_TRACES = 8

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bf16lab import _torch, trees
-from bf16lab.locks import ForkSafeLock
-from bf16lab.messages import brief, place
-from bf16lab.modes import Autocast
-from bf16lab.transforms.boundary import NOT_EXPORTABLE, Boundary, Entry
-from bf16lab.transforms.casting import Forward, cast_floats
-from bf16lab.transforms.eager import Plan
+from bf16lab.core import _torch, trees
+from bf16lab.core.locks import ForkSafeLock
+from bf16lab.core.messages import brief, place
+from bf16lab.core.modes import Autocast
+from bf16lab.core.trees import Call
+from bf16lab.transforms.eager.conversion import Plan
+from bf16lab.transforms.graph.building import Program
 from bf16lab.transforms.graph.cache import MAX_TRACES, Arguments, CachedGraph, GraphCache
-from bf16lab.transforms.graph.program import Program
-from bf16lab.transforms.observe import Observation
+from bf16lab.transforms.inference.entry import NOT_EXPORTABLE, Boundary, Entry
+from bf16lab.transforms.modules.casting import Forward, cast_floats
+from bf16lab.transforms.modules.observe import Observation
 from bf16lab.transforms.report import Left
-from bf16lab.trees import Call
 
 #: A module that keeps being changed gets a new graph only after this many calls without a change.
 _STEADY_CALLS = 20

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from bf16lab import _torch
+from bf16lab.core import _torch
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.nodes import (
     arguments,

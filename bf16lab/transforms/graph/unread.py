@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from bf16lab import trees
-from bf16lab.transforms.observe import Observation, observe
-from bf16lab.transforms.origins import Origin
-from bf16lab.trees import Call
+from bf16lab.core import trees
+from bf16lab.core.trees import Call
+from bf16lab.transforms.modules.observe import Observation, observe
+from bf16lab.transforms.modules.origins import Origin
 
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift divmod"
 _OTHER = (

@@ -7,11 +7,12 @@ import torch
 from torch import nn, optim
 from torch.nn.parameter import is_lazy
 
-from bf16lab import _torch, hardware
-from bf16lab.recipe import TRAINING_BF16, Recipe, why_not_for_training
-from bf16lab.transforms.boundary import INFERENCE_ONLY
-from bf16lab.transforms.eager import plan_for
-from bf16lab.transforms.installing import INSTALLED
+from bf16lab import hardware
+from bf16lab.core import _torch
+from bf16lab.core.recipe import TRAINING_BF16, Recipe, why_not_for_training
+from bf16lab.transforms.eager.conversion import plan_for
+from bf16lab.transforms.inference.entry import INFERENCE_ONLY
+from bf16lab.transforms.modules.installing import INSTALLED
 from bf16lab.transforms.training.stepping import parameters_of
 from bf16lab.transforms.training.trained import Trained, trained_state
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab import _torch
+from bf16lab.core import _torch
 from bf16lab.nn.interaction import pick_pairs
 
 

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bf16lab import _torch, trees
-from bf16lab.transforms.operands import READERS
-from bf16lab.transforms.operators import OperatorMode, call_script
-from bf16lab.transforms.promotion import call_in_fp32, tensors_in
+from bf16lab.core import _torch, trees
+from bf16lab.transforms.eager.converted_weights import READERS
+from bf16lab.transforms.eager.operators import OperatorMode, call_script
+from bf16lab.transforms.eager.promotion import call_in_fp32, tensors_in
 from bf16lab.transforms.training.weights import Weight, as_operands
 
 #: FP16 reaches 2**16, which leaves a product room to sum such gradients.

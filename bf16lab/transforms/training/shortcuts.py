@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bf16lab import _torch
-from bf16lab.modes import Autocast
-from bf16lab.transforms.graph.attention import prepared_mask
-from bf16lab.transforms.operators import OperatorMode
-from bf16lab.transforms.relayout import Relaid, is_eager
+from bf16lab.core import _torch
+from bf16lab.core.modes import Autocast
+from bf16lab.transforms.eager.operators import OperatorMode
+from bf16lab.transforms.eager.relayout import Relaid, is_eager
+from bf16lab.transforms.graph.backends.onednn.attention import prepared_mask
 from bf16lab.transforms.training.interaction import gram, pairs
 
 #: A smaller tensor gets PyTorch's own dropout.

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from bf16lab import _torch
-from bf16lab.modes import LOW_DTYPES
-from bf16lab.openmp import FullTeams
+from bf16lab.core import _torch
+from bf16lab.core.modes import LOW_DTYPES
+from bf16lab.core.openmp import FullTeams
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.training.scaling import LARGEST_SCALE, SMALLEST_SCALE, LossScale
 from bf16lab.transforms.training.weights import Weight

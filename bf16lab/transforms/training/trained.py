@@ -8,20 +8,20 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn, optim
 
-from bf16lab import _torch
-from bf16lab.modes import Autocast, Float32Math
-from bf16lab.openmp import FullTeams, is_restricted
-from bf16lab.recipe import Recipe
-from bf16lab.transforms import compiled
-from bf16lab.transforms.backward import Setting, cover_backward
-from bf16lab.transforms.boundary import Entry
-from bf16lab.transforms.casting import Forward, cast_floats, in_fp32, widened_output
-from bf16lab.transforms.eager import Plan, operand_ids
-from bf16lab.transforms.inspection import own_tensors, python_modules
-from bf16lab.transforms.installing import INSTALLED, install, without_installed
-from bf16lab.transforms.layout import channels_last_format
-from bf16lab.transforms.operators import OperatorMode, call_in_mode
-from bf16lab.transforms.relayout import restore_all
+from bf16lab.core import _torch
+from bf16lab.core.modes import Autocast, Float32Math
+from bf16lab.core.openmp import FullTeams, is_restricted
+from bf16lab.core.recipe import Recipe
+from bf16lab.transforms.eager.backward import Setting, cover_backward
+from bf16lab.transforms.eager.conversion import Plan, operand_ids
+from bf16lab.transforms.eager.layout import channels_last_format
+from bf16lab.transforms.eager.operators import OperatorMode, call_in_mode
+from bf16lab.transforms.eager.relayout import restore_all
+from bf16lab.transforms.inference import compiled
+from bf16lab.transforms.inference.entry import Entry
+from bf16lab.transforms.modules.casting import Forward, cast_floats, in_fp32, widened_output
+from bf16lab.transforms.modules.inspection import own_tensors, python_modules
+from bf16lab.transforms.modules.installing import INSTALLED, install, without_installed
 from bf16lab.transforms.report import Optimization
 from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 from bf16lab.transforms.training.shortcuts import Shortcuts

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bf16lab import _torch
-from bf16lab.allocation import converted
-from bf16lab.transforms.layout import suggests_channels_last
-from bf16lab.transforms.operands import BLIND, READERS
-from bf16lab.transforms.promotion import tensors_in
-from bf16lab.transforms.relayout import CONV_RANKS, Relaid, is_eager
+from bf16lab.core import _torch
+from bf16lab.core.allocation import converted
+from bf16lab.transforms.eager.converted_weights import BLIND, READERS
+from bf16lab.transforms.eager.layout import suggests_channels_last
+from bf16lab.transforms.eager.promotion import tensors_in
+from bf16lab.transforms.eager.relayout import CONV_RANKS, Relaid, is_eager
 
 
 class Weight(nn.Parameter):

@@ -7,8 +7,13 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
+from bf16lab.transforms.graph.backends.onednn.epilogues import (
+    conv_activation,
+    conv_add,
+    linear_activation,
+    linear_add,
+)
 from bf16lab.transforms.graph.passes.embeddings import dot_interaction, merge_embeddings
-from bf16lab.transforms.graph.passes.epilogues import conv_activation, conv_add, linear_activation, linear_add
 from bf16lab.transforms.graph.passes.folding import fold_batch_norm, fold_constants
 from bf16lab.transforms.graph.passes.heads import rotary, share_heads
 from bf16lab.transforms.graph.passes.kernel_choices import channels_last, pair_groups, prepack_weights

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from bf16lab import _torch
+from bf16lab.core import _torch
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.nodes import (
     absorb,

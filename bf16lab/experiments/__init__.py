@@ -1,0 +1,1 @@
+"""Plan what to measure, have the worker measure it, and return the results."""

@@ -1,0 +1,148 @@
+"""One comparison as a plain value, which runs where it is asked to."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.messages import unknown
+from bf16lab.core.progress import Progress, reporting
+from bf16lab.core.recipe import Recipe, as_recipes
+from bf16lab.runner import Session, Settings, TrialError
+from bf16lab.study import Study, Subject, Trial
+from bf16lab.workloads import Workload, load_workload
+
+#: The optional tables, and the request that measures each. Memory and conversions come with the operators.
+TABLES = {"ops": "ops", "conversions": "ops", "errors": "errors"}
+_DOING = {"speed": "timing", "scores": "scoring", "ops": "profiling", "errors": "checking the layers of"}
+#: The default for the most seconds spent scoring one recipe on the workload's batches.
+SCORE_LIMIT = 120.0
+
+
+@dataclass(frozen=True)
+class Job:
+    recipes: tuple[Recipe, ...]
+    baseline: Recipe
+    stages: tuple[str, ...]
+    time_limit: float
+    settings: Settings
+    #: Another batch size than the workload's own.
+    batch: int | None = None
+    score_limit: float = SCORE_LIMIT
+
+    @classmethod
+    def of(
+        cls,
+        recipes: Iterable[Recipe] | Recipe,
+        *,
+        baseline: Recipe = Recipe(),  # noqa: B008
+        tables: Iterable[str],
+        time_limit: float,
+        batch: int | None = None,
+        score_limit: float = SCORE_LIMIT,
+        **settings: Any,
+    ) -> "Job":
+        """From `compare`'s options, checked."""
+        requests = {"speed", "scores"}
+        for table in [tables] if isinstance(tables, str) else tables:
+            if table not in TABLES:
+                raise unknown("table", table, TABLES)
+            requests.add(TABLES[table])
+        for name, limit in {"time_limit": time_limit, "score_limit": score_limit}.items():
+            if not limit > 0:
+                raise ValueError(f"{name} must be a positive number of seconds, not {limit!r}.")
+        stages = tuple(stage for stage in _DOING if stage in requests)
+        chosen = tuple(as_recipes(recipes))
+        return cls(
+            chosen, as_recipes(baseline)[0], stages, time_limit, Settings(**settings), batch, score_limit
+        )
+
+    def run(
+        self,
+        workload: Workload | str,
+        progress: Progress | bool,
+        cancel: threading.Event | None = None,
+        on_update: Callable[[Study], None] | None = None,
+    ) -> Study:
+        if isinstance(workload, str):
+            workload = load_workload(workload, batch=self.batch)
+        elif self.batch:
+            workload = workload.with_batch(self.batch)
+        with reporting(progress) as report, Session(workload, self.settings, cancel) as session:
+            report(0.0, f"loading {workload.name}")
+            study = start_study(session, self.baseline)
+            trials = [*study.trials, *(Trial(recipe=recipe) for recipe in self.recipes)]
+            # The baseline's tables follow the first recipe's speed and scores, which a user waits for.
+            steps = [(index, stage) for index in range(len(trials)) for stage in self.stages]
+            first = [(0, "speed"), (1, "speed"), (0, "scores"), (1, "scores")]
+            steps.sort(key=lambda step: first.index(step) if step in first else len(first))
+            reached = 1
+            for done, (index, stage) in enumerate(steps):
+                trial = trials[index]
+                if trial.status == "failed" or (stage == "errors" and trial.recipe == Recipe()):
+                    continue
+                # The baseline is timed beside each recipe, so it needs rounds of its own only when alone.
+                limit = self.time_limit if index else None if self.recipes else min(self.time_limit, 1.0)
+                if stage == "scores":  # It must end well before the worker is taken to hang.
+                    limit = min(self.score_limit, self.settings.timeout / 2)
+                try:
+                    report(done / len(steps), f"{_DOING[stage]} {trial.recipe.label}")
+                    trials[index] = advance(session, trial, stage, self.baseline, limit)
+                except KeyboardInterrupt as interrupt:
+                    interrupt.study = study  # type: ignore[attr-defined]
+                    interrupt.add_note("The finished trials are in `sys.last_value.study`.")
+                    raise
+                if trials[0].status == "failed" and not session.cancel.is_set():
+                    raise TrialError(f"The baseline failed. {trials[0].notes[0]}")
+                reached = max(reached, index + 1)
+                study = replace(study, trials=trials[:reached])
+                if on_update is not None:
+                    on_update(study)
+        return study
+
+
+def start_study(session: Session, baseline: Recipe) -> Study:
+    """Load the workload, which raises the model's own error if it does not run, and describe the machine."""
+    workload = session.workload
+    facts = session.request("describe")
+    machine, notes = session.request("machine"), [*facts["notes"], *session.notes]
+    fp32 = machine.capability("fp32", facts["device"])
+    if fp32 is not None and fp32.support == "unsupported":
+        raise TrialError(f"{fp32.device} is {fp32.evidence}")
+    if machine.threads < session.threads:
+        notes.append(f"OpenMP's limit allows {machine.threads} of the {session.threads} threads asked for.")
+    subject = Subject(
+        name=workload.name,
+        inputs=workload.inputs,
+        device=facts["device"],
+        random_weights=workload.random_weights,
+        random_inputs=workload.random_inputs,
+        task=session.settings.task,
+        batch=workload.batch_size,
+        samples=workload.samples,
+        placement=[list(cpus) for cpus in session.placement],
+        metric=workload.metric_name,
+        noise=facts["noise"],
+        notes=notes,
+    )
+    return Study(subject, machine, [Trial(recipe=baseline)])
+
+
+def advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_limit: float | None) -> Trial:
+    """`trial` with one more stage measured. A later stage that fails leaves the speed standing."""
+    arguments = {"speed": (baseline, time_limit), "scores": (time_limit,)}.get(stage, ())
+    try:
+        result = session.request(stage, trial.recipe, *arguments)
+    except (TrialError, CancelledError) as error:
+        reason = "Cancelled." if isinstance(error, CancelledError) else str(error)
+        if stage == "speed":
+            return replace(trial, status="failed", notes=[reason])
+        result = {"notes": [reason if reason == "Cancelled." else f"No {stage}: {reason}"]}
+    return updated(trial, result)
+
+
+def updated(trial: Trial, fields: dict[str, Any]) -> Trial:
+    """`trial` with the fields that the worker sent. Their notes join its own."""
+    notes = list(dict.fromkeys([*trial.notes, *fields.get("notes", [])]))
+    return replace(replace(trial, **fields), notes=notes)

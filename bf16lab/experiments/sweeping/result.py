@@ -1,0 +1,211 @@
+"""What `sweep` returns."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bf16lab.core.messages import (
+    as_columns,
+    as_html_card,
+    as_html_table,
+    bullets,
+    counted,
+    figure,
+    filled_columns,
+    interval,
+)
+from bf16lab.core.recipe import Recipe
+from bf16lab.study import Study, files, schema
+
+_FORMAT, _VERSION = "bf16lab-sweep", 1
+_COLUMNS = (
+    "setting batch instances threads host machine recipe status samples_per_s median_ms speedup speedup_low "
+    "speedup_high error notes"
+)
+
+
+def in_fp32(recipe: Recipe) -> Recipe:
+    """The same layout and fusion in FP32: what a low precision has to beat."""
+    return replace(
+        recipe, precision="fp32", casting="precast", keep_fp32=(), update="master", loss_scaling=True
+    )
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What one point of a sweep asks for."""
+
+    batch: int
+    instances: int | None = None
+    host: str | None = None
+
+    def words(self) -> str:
+        count = self.instances and counted(self.instances, "instance")
+        return ", ".join(part for part in (self.host, count, f"batch {self.batch}") if part)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One comparison of a sweep: its study or, if the baseline did not run, the reason."""
+
+    setting: Setting
+    #: Where an executor ran it.
+    host: str = ""
+    study: Study | None = None
+    problem: str = ""
+
+    @property
+    def finished(self) -> bool:
+        return self.study is not None and all(trial.status == "ok" for trial in self.study.trials)
+
+    def rows(self) -> list[dict[Any, Any]]:
+        setting, study = self.setting, self.study
+        own = {
+            "setting": setting.words(),
+            "batch": setting.batch,
+            "instances": setting.instances or 1,
+            "host": self.host,
+        }
+        if study is None:
+            return [
+                own | {"machine": "", "recipe": Recipe().label, "status": "failed", "notes": self.problem}
+            ]
+        own |= {"threads": study.machine.threads, "machine": study.machine.device(study.workload.device).name}
+        rates = study.summary["median_ms"].map(study.workload.samples_per_s)
+        return [own | row for row in study.summary.assign(samples_per_s=rates).to_dict("records")]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Sweep:
+    name: str
+    recipes: list[Recipe]
+    points: list[Point]
+    #: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
+    identity: str = ""
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        """The summaries of all studies. Each row has its setting, its machine and `samples_per_s`."""
+        table = pd.DataFrame([row for point in self.points for row in point.rows()])
+        return table.reindex(columns=list(dict.fromkeys([*_COLUMNS.split(), *table])))
+
+    @property
+    def best(self) -> Any:
+        """The row with the most samples a second, among those whose error is finite. None if there is none."""
+        rows = self.summary[self.summary["error"] < float("inf")].dropna(subset="samples_per_s")
+        return rows.sort_values("samples_per_s").iloc[-1] if len(rows) else None
+
+    @property
+    def _only_batches(self) -> bool:
+        return all(point.setting == Setting(point.setting.batch) for point in self.points)
+
+    def pays_from(self, recipe: Recipe) -> int | None:
+        """The smallest batch from which on the recipe is clearly ahead of FP32, eager and on the same kernels."""
+        start, rivals = None, {Recipe().label, in_fp32(recipe).label} - {recipe.label}
+        for batch, rows in self.summary.dropna(subset="speedup").groupby("batch"):
+            own, others = rows[rows["recipe"] == recipe.label], rows[rows["recipe"].isin(rivals)]
+            if len(own):
+                ahead = own["speedup_low"].min() > others["speedup_high"].max()
+                start = (start or int(str(batch))) if ahead else None
+        return start
+
+    def _where_it_pays(self) -> Iterator[str]:
+        for recipe in self.recipes:
+            sizes = self.summary[self.summary["recipe"] == recipe.label].dropna(subset="speedup")["batch"]
+            if recipe.precision == "fp32" or sizes.empty:
+                continue
+            start, rival = (
+                self.pays_from(recipe),
+                "FP32" + " on the same kernels" * (in_fp32(recipe) in self.recipes),
+            )
+            if start is None:
+                yield f"At batch {sizes.max()}, {recipe.label} is not clearly ahead of {rival}."
+            else:
+                where = "at every batch size tried" if start == sizes.min() else f"from batch {start} on"
+                yield f"{recipe.label} is ahead of {rival} {where}."
+
+    @property
+    def findings(self) -> list[str]:
+        sentences = list(self._where_it_pays()) if self._only_batches else []
+        if not self._only_batches and (best := self.best) is not None:
+            rate = figure(best["samples_per_s"])
+            sentences.append(
+                f"The most throughput is {rate} samples/s: {best['recipe']} with {best['setting']}."
+            )
+        failed = self.summary[self.summary["status"] == "failed"]
+        return sentences + [
+            f"With {row.setting}, {row.recipe} failed: {row.notes}" for row in failed.itertuples()
+        ]
+
+    def plot(self) -> Any:
+        from bf16lab import plots  # Here, so that a sweep in a script does not load plotly.
+
+        return (plots.by_batch if self._only_batches else plots.throughput)(self.summary)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        points = [
+            vars(p) | {"setting": asdict(p.setting), "study": p.study and p.study.document()}
+            for p in self.points
+        ]
+        content = {"name": self.name, "identity": self.identity, "recipes": list(map(asdict, self.recipes))}
+        document = {"format": _FORMAT, "version": _VERSION, **content, "points": points}
+        return files.write_atomically(path, files.encode(document))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+        with files.opened(files.read(path), path, _FORMAT, _VERSION) as saved:
+            for point in files.objects_at(saved, "points"):
+                for study in files.objects_at(point, "study"):
+                    files.migrate(study)
+            document = schema.checked(saved, schema.Sweep)
+            points = [
+                Point(
+                    Setting(**p["setting"]),
+                    p["host"],
+                    p["study"] and Study.from_document(p["study"]),
+                    p["problem"],
+                )
+                for p in document["points"]
+            ]
+            return cls(
+                document["name"], [Recipe(**r) for r in document["recipes"]], points, document["identity"]
+            )
+
+    def _cells(self) -> list[list[str]]:
+        remote = any(point.host for point in self.points)
+        rows = [
+            [
+                "setting",
+                "threads",
+                "machine",
+                "recipe",
+                "samples/s",
+                "speedup",
+                "interval",
+                "ms",
+                "p99 ms",
+                "MB",
+            ]
+        ]
+        for row in self.summary.dropna(subset="speedup").to_dict("records"):
+            bounds = interval(row["speedup_low"], row["speedup_high"]) * (row["recipe"] != Recipe().label)
+            where = (
+                row["setting"],
+                f"{row['threads']:.0f}" * (not self._only_batches),
+                row["machine"] * remote,
+            )
+            speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", bounds
+            rest = (figure(row.get(name, float("nan"))) for name in ("median_ms", "p99_ms", "memory_mb"))
+            rows.append([*where, row["recipe"], *speed, *rest])
+        return filled_columns(rows)
+
+    def __repr__(self) -> str:
+        return "\n".join([self.name, *as_columns(self._cells()), *(f"* {text}" for text in self.findings)])
+
+    def _repr_html_(self) -> str:
+        return as_html_card(self.name, as_html_table(self._cells()), bullets(self.findings))

@@ -1,0 +1,1 @@
+"""Precision and layout for code that runs operator by operator."""

@@ -1,0 +1,1 @@
+"""`optimize`, the default recipe and its check, and saving."""

@@ -1,0 +1,1 @@
+"""Copy a module tree, notice that it changed, and cross its boundary."""

@@ -1,0 +1,333 @@
+"""Copy a module tree so that nothing in the copy leads back to the original."""
+
+import copyreg
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import is_parametrized
+
+from bf16lab.core import _torch
+from bf16lab.core.trees import slot_names
+from bf16lab.transforms.modules.contents import SCALARS, contents_of
+from bf16lab.transforms.modules.installing import Wrapper, own_attributes
+from bf16lab.transforms.modules.origins import Origin, origin_of
+from bf16lab.transforms.modules.sharing import lazy_copy
+
+#: How many objects are searched for a way from a function back to the model.
+_SEARCH_LIMIT = 2000
+
+
+def copy_module_tree(model: nn.Module, convert: Callable[[Tensor], Tensor] = lazy_copy) -> nn.Module:
+    """A copy of `model` in which each tensor is `convert(tensor)`.
+
+    Tied tensors stay tied, and closures, bound methods and hooks reach the copy's layers. It works where
+    `copy.deepcopy` does not: tensors with a gradient history are detached, and a value that cannot be copied,
+    such as a lock, is shared. torch.compile's wrappers are left out.
+    """
+    with _torch.plain_functions(), torch.inference_mode(False), torch.no_grad():
+        return _Copier(convert).run(model)  # type: ignore[no-any-return]
+
+
+class _Copier:
+    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self.convert = convert
+        #: The copy of each object by its id, as `copy.deepcopy` keeps it, and the originals, so that no id is reused.
+        self.memo: dict[int, Any] = {}
+        self.originals: list[Any] = []
+        self.storages: dict[Any, Any] = {}
+        #: Functions whose closures are filled last, when it is known what belongs to the model.
+        self.functions: list[tuple[FunctionType, FunctionType]] = []
+        self.hooks: set[int] = set()
+
+    def run(self, model: nn.Module) -> Any:
+        modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+        plain = [module for module in modules if _torch.uncompiled(module) is module]
+        for module in plain:
+            self._start_module(module)
+        for module in plain:
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                self.copy(tensor)
+        for module in plain:
+            self._fill_module(module, hooks=False)
+        for module in plain:
+            self._fill_module(module, hooks=True)
+        copied = self.copy(model)
+        while self.functions:
+            self._fill_function(*self.functions.pop())
+        return copied
+
+    def _note(self, original: Any, copied: Any) -> Any:
+        self.memo[id(original)] = copied
+        self.originals.append(original)
+        return copied
+
+    def _start_module(self, module: nn.Module) -> Any:
+        for table in _torch.forward_hooks(module):  # A hook's handle refers to its table.
+            self._note(table, type(table)())
+        return self._note(module, object.__new__(_own_class(module)))
+
+    def _fill_module(self, module: nn.Module, *, hooks: bool) -> None:
+        copied, tables = self.memo[id(module)], _torch.forward_hooks(module)
+        for name, value in own_attributes(module).items():
+            if any(value is table for table in tables):
+                if hooks:
+                    vars(copied)[name] = self.memo[id(value)]
+                    vars(copied)[name].update({key: self._hook(hook) for key, hook in value.items()})
+            elif not hooks and name != "_compiled_call_impl":
+                empty = name in _torch.MODULE_INTERNALS and isinstance(value, (dict, set)) and not value
+                vars(copied)[name] = type(value)() if empty else self.copy(value)
+        if not hooks:
+            self._copy_slots(module, copied)
+
+    def _copy_slots(self, original: Any, copied: Any) -> None:
+        for name in slot_names(original):
+            if hasattr(original, name):
+                object.__setattr__(copied, name, self.copy(getattr(original, name)))
+
+    def _hook(self, hook: Any) -> Any:
+        """An object in which the user collects a hook's results stays the user's, unless the model holds it too."""
+        owner = getattr(hook, "__self__", hook)
+        is_collector = origin_of(type(owner).__module__) is not Origin.RUNTIME and not isinstance(
+            owner, nn.Module
+        )
+        if is_collector and id(owner) not in self.memo:
+            return hook
+        self.hooks.add(id(hook))
+        return self._if_it_reaches_the_model(hook) if hasattr(hook, "keywords") else self.copy(hook)
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in SCALARS:
+            return value
+        if id(value) in self.memo:
+            return self.memo[id(value)]
+        if kind in weakref.ProxyTypes:
+            return weakref.proxy(self._if_it_reaches_the_model(value.__repr__.__self__))
+        if isinstance(value, (type, ModuleType, property)):
+            return value
+        if isinstance(value, nn.Module) and _torch.uncompiled(value) is not value:
+            return self.copy(_torch.uncompiled(value))
+        if isinstance(value, Wrapper):
+            return self.copy(value.__wrapped__)
+        if isinstance(value, Tensor) and not is_lazy(value):
+            return self._note(value, self._tensor(value))
+        if kind is dict:
+            copied = self._note(value, {})
+            copied.update((self.copy(key), self.copy(item)) for key, item in list(value.items()))
+            return copied
+        if kind is list:
+            copied = self._note(value, [])
+            copied.extend(map(self.copy, list(value)))
+            return copied
+        if kind in (tuple, set, frozenset):
+            return self._note(value, kind(map(self.copy, value)))
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is MethodType:
+            return MethodType(self.copy(value.__func__), self._receiver(value.__self__))
+        if kind is BuiltinMethodType:
+            owner = self._receiver(value.__self__)
+            return value if owner is value.__self__ else getattr(owner, value.__name__)
+        if kind is weakref.ref:
+            target = self._if_it_reaches_the_model(value())
+            return value if target is value() else weakref.ref(target)
+        if kind is GeneratorType:
+            return _UncopiedGenerator(value.__qualname__)
+        try:
+            return self._object(value)
+        except Exception:
+            return self._note(value, value)
+
+    def _receiver(self, owner: Any) -> Any:
+        """The object of a bound method. A library's own generator, as behind `random.random`, is not the model's."""
+        is_global = type(owner).__name__ in ("Random", "RandomState") and id(owner) not in self.memo
+        return owner if is_global else self.copy(owner)
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        value = self.convert(tensor)
+        if _torch.is_dense(tensor) and tensor.numel() and _torch.is_dense(value):
+            # Views of one storage stay so, where converting copied all of that storage.
+            storage = tensor.untyped_storage()
+            geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+            whole = value.untyped_storage().nbytes() == storage.nbytes() and value.dtype == tensor.dtype
+            if whole and geometry == (value.storage_offset(), value.shape, value.stride()):
+                first = self.storages.setdefault(storage, value)
+                if first is not value:
+                    value = value.new_empty(0).set_(first.untyped_storage(), *geometry)
+        # `requires_grad` stays, since PyTorch picks kernels by it.
+        copied = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
+        self._note(tensor, copied)
+        if not str(type(tensor).__module__).startswith("bf16lab"):
+            vars(copied).update(
+                {name: self.copy(item) for name, item in vars(tensor).items() if name[0] != "_"}
+            )
+        return copied
+
+    def _object(self, value: Any) -> Any:
+        """What `copy.deepcopy` does, with this class's rules for the parts."""
+        if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+            copied = self._start_module(value)
+            self._fill_module(value, hooks=False)
+            self._fill_module(value, hooks=True)
+            return copied
+        if hasattr(type(value), "__deepcopy__"):
+            return self._note(value, value.__deepcopy__(self.memo))
+        if type(value) is object:  # A marker, which code compares by identity.
+            return value
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return value
+        make, args = reduced[:2]
+        state, items, pairs = [*reduced[2:], None, None, None][:3]
+        copied = self._note(value, make(*map(self.copy, args)))
+        if copied is value:
+            return value
+        if state is not None and hasattr(type(copied), "__setstate__"):
+            copied.__setstate__(self.copy(state))
+        elif state is not None:
+            attributes = state[0] if isinstance(state, tuple) else state
+            if attributes:
+                vars(copied).update({name: self.copy(item) for name, item in attributes.items()})
+            self._copy_slots(value, copied)
+        for item in items or ():
+            copied.append(self.copy(item))
+        for key, item in pairs or ():
+            copied[self.copy(key)] = self.copy(item)
+        return copied
+
+    def _function(self, function: FunctionType) -> FunctionType:
+        """A function with a closure of its own. Its cells are the original's, but for those that reach the model."""
+        own = origin_of(function.__globals__.get("__name__")) is Origin.USER
+        names = (
+            {name for name in _global_names(function.__code__) if name in function.__globals__} if own else ()
+        )
+        bound = function.__closure__ or function.__defaults__ or function.__kwdefaults__ or names
+        if not bound or not self._reaches_the_model(function, hook=id(function) in self.hooks):
+            return function
+        hook = id(function) in self.hooks
+        cells = tuple(
+            self.memo.get(id(cell)) or self._note(cell, CellType())
+            if self._reaches_the_model(cell, hook)
+            else cell
+            for cell in function.__closure__ or ()
+        )
+        rebinds = any(self._is_part(function.__globals__[name]) for name in names)
+        namespace = _Globals(function.__globals__) if rebinds else function.__globals__
+        copied = FunctionType(function.__code__, namespace, function.__name__, None, cells)
+        vars(copied).update(vars(function))
+        copied.__qualname__, copied.__module__ = function.__qualname__, function.__module__
+        self.functions.append((function, copied))
+        return self._note(function, copied)  # type: ignore[no-any-return]
+
+    def _fill_function(self, function: FunctionType, copied: FunctionType) -> None:
+        for old, new in zip(function.__closure__ or (), copied.__closure__ or (), strict=True):
+            if new is not old:
+                new.cell_contents = self.copy(old.cell_contents)
+        rebind = self._if_it_reaches_the_model
+        copied.__defaults__ = function.__defaults__ and tuple(map(rebind, function.__defaults__))
+        copied.__kwdefaults__ = {
+            name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()
+        }
+        if copied.__globals__ is not function.__globals__:
+            for name in _global_names(function.__code__):
+                if self._is_part(value := _lookup(function.__globals__, name)):
+                    copied.__globals__[name] = self.copy(value)
+
+    def _is_part(self, value: Any) -> bool:
+        return type(value) not in SCALARS and self.memo.get(id(value), value) is not value
+
+    def _if_it_reaches_the_model(self, value: Any) -> Any:
+        return self.copy(value) if self._reaches_the_model(value, hook=False) else value
+
+    def _reaches_the_model(self, start: Any, hook: bool) -> bool:
+        """A hook's results stay the user's: objects, dict keys and lists that only collect are not followed."""
+        waiting, seen = [start], set[int]()
+        while waiting and len(seen) < _SEARCH_LIMIT:
+            value = waiting.pop()
+            if self._is_part(value) and not isinstance(value, (CellType, FunctionType)):
+                return True
+            if type(value) not in SCALARS and id(value) not in seen:
+                seen.add(id(value))
+                waiting += _references(value, hook)
+        return False
+
+
+def _references(value: Any, hook: bool) -> list[Any]:
+    if isinstance(value, FunctionType):
+        own = origin_of(value.__globals__.get("__name__")) is Origin.USER
+        named = [_lookup(value.__globals__, name) for name in _global_names(value.__code__)] if own else []
+        named = [part for part in named if isinstance(part, (nn.Module, Tensor, dict, list))]
+        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *named]
+    if isinstance(value, Wrapper):
+        return [value.module]
+    if isinstance(value, weakref.ref):
+        return [value()]
+    if isinstance(value, (dict, CellType)):
+        return list(contents_of(value).values())
+    if isinstance(value, (type, ModuleType, Tensor, GeneratorType)):
+        return []
+    transparent = isinstance(value, (list, tuple, MethodType, BuiltinMethodType)) or hasattr(
+        value, "keywords"
+    )
+    is_helper = (not hook and origin_of(type(value).__module__) is Origin.USER) or isinstance(
+        value, nn.Module
+    )
+    return gc.get_referents(value) if transparent or is_helper else []
+
+
+def _global_names(code: Any) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if hasattr(inner, "co_names"):
+            yield from _global_names(inner)
+
+
+def _lookup(namespace: dict[str, Any], name: str) -> Any:
+    try:
+        return namespace[name]
+    except KeyError:
+        return None
+
+
+class _Globals(dict[str, Any]):
+    """A function's globals, in which the names of the original's parts stand for the copy's."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        super().__init__({name: real[name] for name in ("__name__", "__builtins__") if name in real})
+        self.real = getattr(real, "real", real)
+
+    def __missing__(self, name: str) -> Any:
+        return self.real[name]
+
+
+class _UncopiedGenerator:
+    """It stands where the original has a running generator, which can be neither copied nor shared."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __iter__(self) -> "_UncopiedGenerator":
+        return self
+
+    def __next__(self) -> Any:
+        raise ValueError(
+            f"The model draws from the generator {self.name}, and a running generator cannot be copied. "
+            "Keep that state in an attribute."
+        )
+
+
+def _own_class(module: nn.Module) -> type:
+    """The module's class, or a copy of it where torch made that class for this one module and goes on editing it."""
+    kind = type(module)
+    if is_parametrized(module):
+        return type(kind.__name__, kind.__bases__, dict(vars(kind)))
+    if isinstance(module, torch.fx.GraphModule):
+        return type(kind.__name__, (kind,), {"forward": kind.forward})
+    return kind

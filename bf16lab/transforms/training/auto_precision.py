@@ -1,0 +1,81 @@
+"""`enable_auto_mixed_precision`: mixed precision inside every module call, for programs written for IPEX 1.1.
+
+It wraps `nn.Module.__call__`. Global hooks would do as much, but a keyboard interrupt skips the closing hook,
+and would leave autocast on for the rest of a notebook.
+"""
+
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from bf16lab.core import _torch
+from bf16lab.core.modes import LOW_DTYPES, Autocast, precision_is_set
+from bf16lab.core.openmp import FullTeams, is_restricted
+from bf16lab.transforms.eager.backward import cover_backward
+from bf16lab.transforms.eager.operators import OperatorMode, call_in_mode
+from bf16lab.transforms.eager.relayout import is_tracing, restore_all
+from bf16lab.transforms.inference.entry import Entry
+from bf16lab.transforms.modules.casting import Forward, widened_output
+from bf16lab.transforms.modules.inspection import native_dtype
+from bf16lab.transforms.training import scripted
+from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
+
+#: No optimizer skips a step here, so FP16 gradients are scaled with more room for their sums.
+_FIXED_SCALE = 2.0**4
+
+
+class _Switch:
+    lock = threading.Lock()
+    dtype: torch.dtype | None = None
+    #: `nn.Module.__call__` as it was.
+    plain_call: Any = None
+
+
+def enable_auto_mixed_precision(
+    mixed_dtype: torch.dtype | None = torch.bfloat16, train: bool = False
+) -> None:
+    """From now on, on every thread, convs and matmuls inside module calls on the CPU run in `mixed_dtype`.
+
+    Weights and outputs stay FP32. None turns it off. `train` is there for IPEX's callers: training needs no flag.
+    """
+    if mixed_dtype not in (None, *LOW_DTYPES.values()):
+        raise ValueError(f"mixed_dtype must be torch.bfloat16, torch.float16 or None, not {mixed_dtype!r}.")
+    with _Switch.lock:
+        if _Switch.dtype is None and mixed_dtype is not None:
+            _Switch.plain_call = nn.Module.__call__
+            nn.Module.__call__ = _call  # type: ignore[method-assign]
+        elif _Switch.dtype is not None and mixed_dtype is None:
+            nn.Module.__call__ = _Switch.plain_call  # type: ignore[method-assign]
+        _Switch.dtype = mixed_dtype
+        scripted.forget()
+
+
+def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    low = _Switch.dtype
+    # A trace records the FP32 model. The switch applies when that is called.
+    if low is None or torch.compiler.is_compiling() or precision_is_set() or is_tracing():
+        return _Switch.plain_call(module, *args, **kwargs)
+    forward: Forward = partial(_Switch.plain_call, module)
+    if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
+        return forward(*args, **kwargs)
+    is_native = next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low
+    mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
+    if low == torch.float16 and torch.is_grad_enabled() and not is_native:
+        mode = ScaledProducts(True, LossScale(_FIXED_SCALE), "cpu")
+    forward = partial(call_in_mode, mode, forward)
+    if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
+        with Autocast("cpu", low):  # Checkpointing runs a part again.
+            return forward(*args, **kwargs)
+    if isinstance(module, torch.jit.ScriptModule):
+        forward = scripted.frozen_forward(module, forward, low)
+    with FullTeams(), Autocast("cpu", low):
+        output = forward(*args, **kwargs)
+    restore_all(output)
+    if not is_native:
+        output = widened_output(output, (args, kwargs), low, relaid=False)
+    if mode.recomputes or is_restricted():
+        cover_backward(output, first_node, [FullTeams], mode)
+    return output
