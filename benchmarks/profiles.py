@@ -13,7 +13,8 @@ import bf16lab
 from bf16lab import Recipe
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile
-from bf16lab.transforms.inference.assembly import apply_recipe, prepare
+from bf16lab.transforms.inference.applying import apply_recipe
+from bf16lab.transforms.inference.source import prepare
 
 # Where BF16 is emulated, oneDNN may not run it at all, and FP32 shows the same reorders.
 precision = "bf16" if bf16lab.probe_hardware().support("bf16") == "native" else "fp32"

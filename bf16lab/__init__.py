@@ -64,6 +64,7 @@ _HOMES = {
     "optimize_training": "transforms",
     "probe_hardware": "hardware",
     "reproduce": "published",
+    "restore_optimized": "transforms",  # What `torch.save` of an optimized model names.
     "sweep": "experiments.sweeping",
     "tune": "experiments.tuning",
     "weigh_passes": "experiments.comparison",
@@ -71,7 +72,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that a server that only calls `optimize` loads only torch."""
+    """Import on first use, so that a server that only calls `optimize` loads no Jupyter, pandas or plotly."""
     if name in _HOMES:
         return getattr(import_module(f"bf16lab.{_HOMES[name]}"), name)
     if name in __all__:

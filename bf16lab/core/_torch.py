@@ -14,6 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 #: The attributes that every module has, as opposed to those its author gave it.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
+#: The shared library behind torch's Python module.
+LIBRARY_PATH: str = torch._C.__file__
+
 #: How often a tensor has been written in place.
 version: Callable[[Tensor], int] = attrgetter("_version")
 
@@ -48,6 +51,9 @@ without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = _disable_cur
 #: What `fp32_precision` in `torch.backends` reads and sets, by library and operator, ten times as quickly.
 get_fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
 set_fp32_precision: Callable[[str, str, str], object] = torch._C._set_fp32_precision_setter
+
+#: `torch.set_grad_enabled`, without the object that that makes.
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 
 #: A copy of a tensor that shares its memory until either is written.
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
@@ -211,7 +217,7 @@ def traceable_map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 
 
-class WideMatmuls(TorchDispatchMode):
+class WideMatmuls(ThreadDispatchMode):
     """Inside, 16-bit matmuls and convs widen their operands, multiply in FP32, and round the result.
 
     That is the arithmetic of native hardware, and up to 100 times quicker than PyTorch's emulation.
@@ -312,11 +318,6 @@ def compiler_counts() -> tuple[int, int]:
     return int(counters["stats"]["unique_graphs"]), breaks
 
 
-def is_transforming() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work, under which tensors carry more than values."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
 def outside_transforms() -> AbstractContextManager[None]:
     """Inside, operators make plain tensors, even under `torch.func`."""
     return torch._C._DisableFuncTorch()
@@ -356,7 +357,7 @@ def running_node() -> Any:
     return torch._C._current_autograd_node()
 
 
-class NoHostSync(TorchDispatchMode):
+class NoHostSync(ThreadDispatchMode):
     """Inside, an operator that would make this thread wait for the GPU raises instead."""
 
     def __init__(self) -> None:

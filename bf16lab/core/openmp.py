@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from bf16lab.core import _torch
+
 
 @cache
 def _restricted_runtime() -> Any:
     """The OpenMP library that torch uses, if the environment lets it start fewer threads. Otherwise None."""
     # A library's handle also finds the symbols of the libraries that it depends on.
-    runtime = ctypes.CDLL(torch._C.__file__)  # noqa: SLF001
+    runtime = ctypes.CDLL(_torch.LIBRARY_PATH)
     if not hasattr(runtime, "omp_get_thread_limit"):
         return None
     limited = runtime.omp_get_thread_limit() < 1 << 16 or runtime.omp_get_max_active_levels() == 0

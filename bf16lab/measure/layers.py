@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from bf16lab.core.modes import exact
 from bf16lab.core.trees import Call
 from bf16lab.measure import activations
 from bf16lab.measure.lockstep import PausedRun, in_lockstep
-from bf16lab.measure.taps import run_node, tapped_graphs, tapped_modules
+from bf16lab.measure.taps import tapped_graphs, tapped_modules
 from bf16lab.transforms.graph import nodes
-from bf16lab.transforms.graph.building import Program
-from bf16lab.transforms.inference.assembly import ObservedModel, regions_of
+from bf16lab.transforms.graph.building import BuiltGraph
+from bf16lab.transforms.graph.nodes import info
+from bf16lab.transforms.graph.program import Step, freed_after, resolved
+from bf16lab.transforms.inference.assembly import regions_of
+from bf16lab.transforms.inference.source import ObservedModel
 from bf16lab.transforms.modules.casting import Forward, cast_floats
 from bf16lab.transforms.modules.copying import copy_module_tree
 
@@ -94,16 +98,16 @@ class _Walk:
         finally:
             self.rerunning = False
 
-    def graph(self, program: Program, inputs: list[Tensor]) -> Any:
+    def graph(self, built: BuiltGraph, inputs: list[Tensor]) -> Any:
         exact_inputs = self.open[-1][1]
         if self.rerunning or exact_inputs is None:
-            return program.module.forward(*inputs)
+            return built.lowered.run(*inputs)
         wide = trees.tensors_of(exact_inputs)
         if [tensor.shape for tensor in wide] != [tensor.shape for tensor in inputs]:
-            return program.module.forward(*inputs)
-        run, done = _GraphRun(program, inputs), len(self.rows)
+            return built.lowered.run(*inputs)
+        run, done = _ProgramRun(built, inputs), len(self.rows)
         try:
-            for node, exact_values in nodes.steps(program.source, wide):
+            for node, exact_values in nodes.steps(built.source, wide):
                 self.check()
                 self._measure(node, run, exact_values)
         except ArithmeticError:  # The call will run eagerly, and be measured then.
@@ -112,68 +116,69 @@ class _Walk:
             raise
         return run.outputs()
 
-    def _measure(self, node: Node, run: "_GraphRun", exact_values: dict[Node, Any]) -> None:
-        calls = {module: call for call, module in node.meta.get("stack") or []}
-        ends = {module: calls.get(module) for module in node.meta.get("ends", [])}
+    def _measure(self, node: Node, run: "_ProgramRun", exact_values: dict[Node, Any]) -> None:
+        calls = {module: call for call, module in info(node).stack}
+        ends = {module: calls.get(module) for module in info(node).ends}
         # A module that a fusion absorbed is not on the node's stack. It is measured from the node's inputs.
         result, local = run.step(node, exact_values, {*calls.values(), *ends.values()})
         if result is None:
             return
         expected = exact_values[node]
-        fused = [node.meta["module"], *covers] if (covers := node.meta.get("covers")) else []
+        fused = [info(node).module, *covers] if (covers := info(node).covers) else []
         for module, call in ends.items():
             others = [other for other in dict.fromkeys(fused) if other != module] if module in fused else []
             row = {"module": module, "fused_with": ", ".join(others)}
             self._finish(row | {"local_error": activations.error(expected, local[call])}, expected, result)
         if self.first_nonfinite is None and activations.new_nonfinite(expected, result):
-            self.first_nonfinite = {"module": node.meta["module"]}
+            self.first_nonfinite = {"module": info(node).module}
 
 
-class _GraphRun:
-    """The final graph, run for real and, for each open module call, again from that call's FP32 inputs."""
+class _ProgramRun:
+    """A program, run for real and, for each open module call, again from that call's FP32 inputs."""
 
-    def __init__(self, program: Program, inputs: list[Tensor]) -> None:
-        self.module, graph = program.module, program.module.graph
-        self.freed = nodes.last_uses(graph)
-        self.real: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-        self.scopes: dict[str | None, dict[Node, Any]] = defaultdict(dict)
-        self.lowered: dict[Node, list[Node]] = defaultdict(list)
-        self.results: dict[Node, Node] = {}
-        for node in graph.nodes:
-            if node.op.startswith("call"):
-                self.lowered[node.meta["source"]].append(node)
-            self.results.update(dict.fromkeys(node.meta.get("stands_for", []), node))
+    def __init__(self, built: BuiltGraph, inputs: list[Tensor]) -> None:
+        self.program = program = built.lowered.program
+        self.freed = freed_after(program)
+        self.real = program.constants | dict(zip(program.inputs, inputs, strict=True))
+        self.scopes: dict[str | None, dict[str, Any]] = defaultdict(dict)
+        self.steps_for: dict[str, list[Step]] = defaultdict(list)
+        for step in program.steps:
+            self.steps_for[step.source].append(step)
+        #: The value that each graph node became, and the nodes that each value stands for.
+        self.results = {node: name for name, names in program.stands_for.items() for node in names}
+        by_name = {node.name: node for node in built.source.nodes}
+        self.stands_for = {
+            name: [by_name[node] for node in names] for name, names in program.stands_for.items()
+        }
+        self.cast_from = {step.name: step.reads[0] for step in program.steps if step.function == "to"}
 
-    def _real(self, node: Node) -> Any:
-        return getattr(self.module, str(node.target)) if node.op == "get_attr" else self.real[node]
-
-    def _local(self, node: Node, scope: dict[Node, Any], exact_values: dict[Node, Any]) -> Any:
-        if node in scope:
-            return scope[node]
-        real = self._real(node)
-        sources = [source for source in node.meta.get("stands_for", []) if source in exact_values]
-        if not sources and node.target == "to":  # A cast that an earlier reader made.
-            sources = [s for s in node.all_input_nodes[0].meta.get("stands_for", []) if s in exact_values]
-        if not sources:
+    def _local(self, name: str, scope: dict[str, Any], exact_values: dict[Node, Any]) -> Any:
+        if name in scope:
+            return scope[name]
+        real = self.real[name]
+        # A cast that an earlier reader made stands for what it was cast from.
+        candidates = [*self.stands_for.get(name, []), *self.stands_for.get(self.cast_from.get(name, ""), [])]
+        source = next((node for node in candidates if node in exact_values), None)
+        if source is None:
             return real
         dtypes = trees.named_tensors(real)
-        return trees.map_named(lambda name, t: t.to(dtypes[name].dtype, copy=True), exact_values[sources[0]])
+        return trees.map_named(lambda path, t: t.to(dtypes[path].dtype, copy=True), exact_values[source])
 
     def step(
         self, source: Node, exact_values: dict[Node, Any], calls: set[str | None]
     ) -> tuple[Any, dict[Any, Any]]:
         """Run what `source` was lowered to. Returns its real result, and its result within each of `calls`."""
         self.scopes.pop(None, None)
-        steps = self.lowered[source]
-        for node in steps:
+        steps = self.steps_for[source.name]
+        for step in steps:
             for scope in (self.scopes[call] for call in calls):
-                scope[node] = run_node(node, lambda arg: self._local(arg, scope, exact_values))  # noqa: B023
-            self.real[node] = run_node(node, self._real)
+                scope[step.name] = step.run(partial(self._local, scope=scope, exact_values=exact_values))
+            self.real[step.name] = step.run(self.real.__getitem__)
         result, local = None, {}
-        if (last := self.results.get(source)) in self.real:
+        if (last := self.results.get(source.name, "")) in self.real:
             result = self.real[last]
             local = {call: self._local(last, self.scopes[call], exact_values) for call in calls}
-        for dead in (dead for node in steps for dead in self.freed[node]):
+        for dead in (dead for step in steps for dead in self.freed[step]):
             self.real.pop(dead, None)
             for scope in self.scopes.values():
                 scope.pop(dead, None)
@@ -181,4 +186,4 @@ class _GraphRun:
         return result, local
 
     def outputs(self) -> Any:
-        return torch.fx.map_arg(self.module.graph.output_node().args[0], self._real)
+        return resolved(self.program.outputs, self.real.__getitem__)

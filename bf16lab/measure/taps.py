@@ -8,16 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.fx import Node
 
 from bf16lab.core import _torch
-from bf16lab.transforms.graph.building import Program
-from bf16lab.transforms.graph.nodes import last_uses, substituted
+from bf16lab.transforms.graph.building import BuiltGraph
+from bf16lab.transforms.graph.program import Step, step_through
 from bf16lab.transforms.inference.assembly import regions_of
 from bf16lab.transforms.inference.compiled import Compiled
-from bf16lab.transforms.inference.entry import Entry
+from bf16lab.transforms.modules.boundary import Entry
 from bf16lab.transforms.modules.casting import Forward
 from bf16lab.transforms.modules.inspection import python_modules
 from bf16lab.transforms.training.trained import trained_state
@@ -50,7 +48,7 @@ def tapped_modules(model: nn.Module, tap: ModuleTap) -> Iterator[None]:
 
 
 @contextmanager
-def tapped_graphs(fast: nn.Module, interpreter: Callable[[Program, list[Tensor]], Any]) -> Iterator[None]:
+def tapped_graphs(fast: nn.Module, interpreter: Callable[[BuiltGraph, list[Tensor]], Any]) -> Iterator[None]:
     regions = regions_of(fast)
     regions.interpreter = interpreter
     try:
@@ -59,31 +57,13 @@ def tapped_graphs(fast: nn.Module, interpreter: Callable[[Program, list[Tensor]]
         regions.interpreter = None
 
 
+def _run(step: Step, values: dict[str, Any]) -> Any:
+    return step.run(values.__getitem__)
+
+
 def without_replay(fast: nn.Module) -> AbstractContextManager[None]:
     """Inside, graphs run kernel by kernel, so that their intermediate tensors are allocated and can be counted."""
-    return tapped_graphs(fast, lambda program, inputs: program.module.forward(*inputs))
-
-
-def run_node(node: Node, value_of: Callable[[Node], Any]) -> Any:
-    args, kwargs = substituted(node, value_of)
-    function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-    return function(*args, **kwargs)
-
-
-def step_through(program: Program, inputs: list[Tensor], step: Callable[[Node, dict[Node, Any]], Any]) -> Any:
-    """Run a final graph, with `step(node, values)` computing each call."""
-    graph = program.module.graph
-    values: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
-    for node, freed in last_uses(graph).items():
-        if node.op == "output":
-            return torch.fx.map_arg(node.args[0], values.__getitem__)
-        if node.op == "get_attr":
-            values[node] = getattr(program.module, str(node.target))
-        elif node.op != "placeholder":
-            values[node] = step(node, values)
-        for source in freed:
-            del values[source]
-    raise AssertionError("The graph has no output.")
+    return tapped_graphs(fast, lambda built, inputs: step_through(built.lowered.program, inputs, _run))
 
 
 class Site(NamedTuple):
@@ -109,13 +89,22 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
     def module_tap(path: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         return around(own[path], lambda: forward(*args, **kwargs))
 
-    def step(node: Node, values: dict[Node, Any]) -> Any:
-        constants = [values[arg] for arg in node.all_input_nodes if arg.op == "get_attr"]
-        weights = {tuple(c.shape) for c in constants if isinstance(c, Tensor)}
-        weights.update(tuple(values[arg].shape) for arg in node.all_input_nodes if _is_weight_cast(arg))
-        covers = tuple(dict.fromkeys(node.meta["source"].meta.get("covers", ())))
-        site = Site(node.meta["module"], tuple(weights), node.meta.get("title", ""), covers)
-        return around(site, lambda: run_node(node, values.__getitem__))
+    def graph_tap(built: BuiltGraph, inputs: list[Tensor]) -> Any:
+        program = built.lowered.program
+        casts = {
+            step.name
+            for step in program.steps
+            if step.function == "to" and step.reads[0] in program.constants
+        }
+
+        def run(step: Step, values: dict[str, Any]) -> Any:
+            read = [values[name] for name in step.reads if name in program.constants or name in casts]
+            weights = {tuple(weight.shape) for weight in read if isinstance(weight, Tensor)}
+            return around(
+                Site(step.module, tuple(weights), step.title, step.covers), lambda: _run(step, values)
+            )
+
+        return step_through(program, inputs, run)
 
     def kernel_tap(name: str, kernel: Forward, /, *args: Any) -> Any:
         return around(Site("", title=name), lambda: kernel(*args))
@@ -128,7 +117,7 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
         else:
             stack.enter_context(tapped_modules(fast, module_tap))
         if not trained:
-            stack.enter_context(tapped_graphs(fast, partial(step_through, step=step)))
+            stack.enter_context(tapped_graphs(fast, graph_tap))
         for namespace in namespaces:
             kernels = {name: value for name, value in namespace.items() if name.startswith("cpp_fused")}
             stack.callback(namespace.update, kernels)
@@ -139,7 +128,3 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
 def _weights(module: nn.Module) -> list[Tensor]:
     """A module's own weights. Attention also reads those of its `out_proj`, which it never calls."""
     return list(module.parameters(recurse=isinstance(module, nn.MultiheadAttention)))
-
-
-def _is_weight_cast(node: Node) -> bool:
-    return node.target == "to" and node.all_input_nodes[0].op == "get_attr"

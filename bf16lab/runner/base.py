@@ -19,7 +19,7 @@ from bf16lab.hardware.limits import free_bytes
 from bf16lab.measure.fit import require_fit
 from bf16lab.measure.timing import LEAST_ROUNDS, Clock, time_pair
 from bf16lab.runner.scoring import Scores
-from bf16lab.transforms.inference.assembly import prepare
+from bf16lab.transforms.inference.source import prepare
 from bf16lab.transforms.modules.casting import cast_floats
 from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.workloads import Workload

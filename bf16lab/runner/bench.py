@@ -21,7 +21,9 @@ from bf16lab.measure.profile import profile_with_memory
 from bf16lab.runner.base import BaseBench, Placement, Variant
 from bf16lab.runner.scoring import Scores
 from bf16lab.transforms import optimize
-from bf16lab.transforms.inference.assembly import apply_recipe, report_of
+from bf16lab.transforms.inference.applying import apply_recipe
+from bf16lab.transforms.inference.assembly import report_of
+from bf16lab.transforms.report import Shortfall
 from bf16lab.workloads import Batch, Workload
 
 #: FP32 outputs beyond this size are computed again for each recipe.
@@ -132,13 +134,11 @@ class Bench(BaseBench):
         notes += [
             f"Not run as a graph, as {why}." for why in report.fallbacks if not any(why in n for n in notes)
         ]
-        notes += [f"{why[0].upper()}{why[1:]}." for _, why in report.left if "CUDA graph" in why]
-        unfused = [why for _, why in report.left if "oneDNN" in why and self.source.device.type == "cpu"]
-        notes += [f"Convs and linears are not fused, as {why}." for why in dict.fromkeys(unfused)]
+        notes += dict.fromkeys(why.note for _, why in report.left if isinstance(why, Shortfall))
         return result | {
             "setup_s": variant.setup_s,
             "passes": list(map(list, report.passes)),
-            "left": list(map(list, report.left)),
+            "left": [[module, str(why)] for module, why in report.left],
         }
 
     def _reference_for(self, index: int) -> Any:

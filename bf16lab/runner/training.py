@@ -20,7 +20,7 @@ from bf16lab.measure.timing import Clock
 from bf16lab.runner.base import BaseBench, Variant
 from bf16lab.runner.scoring import Scores, Weighted, scorable, weighted_mean
 from bf16lab.transforms import optimize_training
-from bf16lab.transforms.inference.assembly import apply_recipe
+from bf16lab.transforms.inference.applying import apply_recipe
 from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.transforms.modules.inspection import ScriptedModel
 from bf16lab.transforms.training.trained import trained_state

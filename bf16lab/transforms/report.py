@@ -27,6 +27,17 @@ class Left(NamedTuple):
     reason: str
 
 
+class Shortfall(str):
+    """A reason in `left` that lies with the machine and not with the model. A study shows its `note`."""
+
+    note: str
+
+    def __new__(cls, reason: str, note: str = "") -> "Shortfall":
+        made = super().__new__(cls, reason)
+        made.note = note
+        return made
+
+
 @dataclass(repr=False)
 class Optimization:
     """What an optimized model really runs. Every optimized model has one, as `.optimization`."""

@@ -207,7 +207,7 @@ def test_transforms_and_custom_functions_are_noticed():
     def state():
         with _torch.outside_transforms():
             assert _torch.is_plain(plain + 1)
-        seen.append((_torch.is_transforming(), _torch.in_custom_function()))
+        seen.append((_torch.under_function_transform(), _torch.in_custom_function()))
 
     class Custom(torch.autograd.Function):
         @staticmethod

@@ -5,6 +5,7 @@ import pytest
 
 from bf16lab import Recipe
 from bf16lab.core.recipe import CHOICES, PASS_NAMES
+from bf16lab.transforms.graph.backends import BACKENDS
 from bf16lab.transforms.graph.passes import PASSES
 
 
@@ -49,7 +50,9 @@ def test_a_misspelling_gets_the_nearest_value(fields, hint):
 
 
 def test_every_pass_can_be_named():
-    assert (*PASSES, "attention_matmuls", "cuda_graph") == PASS_NAMES
+    rewrites = [*PASSES, *(name for backend in BACKENDS for name in backend.passes)]
+    kernel_choices = ["channels_last", "prepack_weights", "pair_groups", "attention_matmuls", "cuda_graph"]
+    assert sorted(rewrites + kernel_choices) == sorted(PASS_NAMES)
 
 
 def test_a_label_names_its_recipe():

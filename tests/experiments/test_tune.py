@@ -8,8 +8,8 @@ from torch import nn
 
 from bf16lab import Recipe, Workload, blame, metrics, optimize, tune
 from bf16lab.runner import TrialError
-from bf16lab.transforms.inference.assembly import prepare
 from bf16lab.transforms.inference.blame import Judge, Search, repair
+from bf16lab.transforms.inference.source import prepare
 
 
 def residual(fragile=False):

@@ -14,7 +14,8 @@ from torch import nn
 from bf16lab import Recipe, metrics
 from bf16lab.measure.activations import LOWEST_EXPONENT
 from bf16lab.measure.layers import layer_errors
-from bf16lab.transforms.inference.assembly import apply_recipe, prepare
+from bf16lab.transforms.inference.applying import apply_recipe
+from bf16lab.transforms.inference.source import prepare
 
 fusions = pytest.mark.parametrize("fusion", ["none", "graph"])
 

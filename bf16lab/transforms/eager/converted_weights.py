@@ -12,7 +12,6 @@ from torch.fx.node import map_aggregate
 
 from bf16lab.core import _torch
 from bf16lab.transforms.eager.layout import channels_last_format
-from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.transforms.modules.sharing import TensorSnapshot, lazy_copy
 
 _CONVS = {getattr(torch, f"{name}{rank}d") for name in ("conv", "conv_transpose") for rank in (1, 2, 3)}
@@ -162,13 +161,3 @@ def write_back(made: _Copy) -> None:
             weight = made.weight.data
             weight.copy_(torch.where(made.value != before, made.value, weight))
             vars(made.weight)["_copies"].clear()
-
-
-def fp32_copy(model: nn.Module) -> nn.Module:
-    """A plain copy of an optimized model or of a part of one, with its weights as its FP32 calls read them."""
-
-    def in_fp32(tensor: Tensor) -> Tensor:
-        narrows = isinstance(tensor, ConvertedTensor) and tensor.dtype == torch.float64
-        return tensor.data.float() if narrows else lazy_copy(tensor)
-
-    return copy_module_tree(model, in_fp32)

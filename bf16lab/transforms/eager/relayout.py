@@ -75,7 +75,7 @@ def is_tracing() -> bool:
 
 def is_eager() -> bool:
     """Whether operators simply run, with no tracer or transform following the tensors."""
-    return not (torch.compiler.is_compiling() or is_tracing() or _torch.is_transforming())
+    return not (torch.compiler.is_compiling() or is_tracing() or _torch.under_function_transform())
 
 
 def restored(tensor: Tensor) -> Tensor:

@@ -1,25 +1,27 @@
 """Build one runnable graph for one kind of call, and prove it first."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 
 from bf16lab import metrics
 from bf16lab.core import trees
 from bf16lab.core.allocation import keep_freed_memory
 from bf16lab.core.messages import brief
-from bf16lab.core.modes import Float32Math, true_fp32
+from bf16lab.core.modes import true_fp32
+from bf16lab.core.recipe import PASS_NAMES
 from bf16lab.core.trees import Call
-from bf16lab.transforms.eager.conversion import Plan
+from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph import nodes
-from bf16lab.transforms.graph.backends.cuda.replay import Replay
+from bf16lab.transforms.graph.backend import Backend, Lowered, Store
+from bf16lab.transforms.graph.backends import BACKENDS
 from bf16lab.transforms.graph.errors import CaptureError
-from bf16lab.transforms.graph.lowering.casts import lower
+from bf16lab.transforms.graph.nodes import NodeInfo, info
 from bf16lab.transforms.graph.passes import PASSES
 from bf16lab.transforms.graph.simplify import mark_module_results, restore_layouts, simplify
 from bf16lab.transforms.graph.tracing.capture import TRACING, capture
@@ -32,12 +34,13 @@ PROOF_TOLERANCE = 2e-4
 
 
 @dataclass(frozen=True)
-class Program:
-    module: GraphModule
-    #: The module's forward or, on CUDA, a replay of it.
-    run: Callable[..., Any]
-    #: The rewritten graph that `module` was lowered from. Run as written, it is the FP32 reference.
+class BuiltGraph:
+    """A proved graph and its program."""
+
+    #: The rewritten graph. Run as written, it is the FP32 reference.
     source: Graph
+    lowered: Lowered
+    #: As in `Capture`.
     accepts: Callable[[Sequence[Tensor]], bool]
     assemble: Callable[[Sequence[Any]], Any]
     minds_layout: bool
@@ -55,50 +58,64 @@ def build(
     *,
     path: str,
     plan: Plan,
-    store: dict[Hashable, Any],
-) -> Program:
-    """`seen` is the module's run on `call`, in FP32. `inputs` are that call's tensors, as they will arrive."""
+    store: Store,
+) -> BuiltGraph:
+    """Trace, rewrite, prove and lower a module, or raise `CaptureError`.
+
+    Args:
+        seen: The module's run on `call`.
+        call: Its arguments, in FP32.
+        inputs: That call's tensors, in the dtypes in which they will arrive.
+        dynamic: For each tensor, the dimensions that may have other sizes.
+        path: The module's path in the model.
+        plan: The model's plan.
+        store: The module's packed weights so far.
+    """
     keep_freed_memory()
-    with true_fp32(plan.device):
+    with true_fp32(plan.device), TRACING:
         captured = capture(seen, call, dynamic, path=path, kept=plan.kept, device=plan.device)
-    graph, names = captured.graph, list(filter(plan.runs, PASSES))
-    try:
-        with true_fp32(plan.device), TRACING:
-            mark_module_results(graph)
-            # Simplifying needs to know which matmuls have a constant weight, so folding comes first.
-            for rewrite in [*(PASSES[name] for name in names if name == "fold_constants"), simplify]:
-                rewrite(graph)
-            for name in names:
-                if name != "fold_constants":
-                    PASSES[name](graph)
+        graph, error = captured.graph, 0.0
+        try:
+            backend = _rewrite(graph, plan)
             if path:
                 restore_layouts(graph)
             prove(graph, captured.assemble, seen, call, plan.device)
             with _same_draws(seen):
-                module, results = lower(graph, inputs, plan, store)
-        if plan.low is None:
-            _require_same(seen.output, captured.assemble(results))
-        error = 0.0
-        if plan.budget is not None:
-            error = metrics.worst_error(seen.output, captured.assemble(results), call[1])
-    except CaptureError:
-        raise
-    except Exception as failure:
-        raise CaptureError(f"its graph failed with {brief(failure)}") from failure
-    passes = [Fired(name, node.meta["module"]) for node in graph.nodes for name in node.meta.get("fired", [])]
-    left = [Left(node.meta["module"], reason) for node in graph.nodes for reason in node.meta.get("left", [])]
-    run: Callable[..., Any] = module.forward
-    if plan.device.type == "cuda" and plan.runs("cuda_graph"):
-        run = Replay(module.forward, plan.device)
-        with true_fp32(plan.device), _same_draws(seen), Float32Math("cuda", plan.recipe.precision == "tf32"):
-            run(*inputs)
-        if run.refusal:
-            left.append(Left(path, f"it is not replayed as a CUDA graph: {run.refusal}"))
-        else:
-            passes.append(Fired("cuda_graph", path))
-    return Program(
-        module, run, graph, captured.accepts, captured.assemble, captured.minds_layout, error, passes, left
+                lowered = backend.lower(graph, inputs, plan, store)
+            if plan.low is None:
+                _require_same(seen.output, captured.assemble(lowered.results))
+            if plan.budget is not None:
+                error = metrics.worst_error(seen.output, captured.assemble(lowered.results), call[1])
+        except CaptureError:
+            raise
+        except Exception as failure:
+            raise CaptureError(f"its graph failed with {brief(failure)}") from failure
+    records = [*map(info, graph.nodes), NodeInfo(path, fired=lowered.fired, left=lowered.left)]
+    return BuiltGraph(
+        source=graph,
+        lowered=replace(lowered, results=[]),
+        accepts=captured.accepts,
+        assemble=captured.assemble,
+        minds_layout=captured.minds_layout,
+        error=error,
+        passes=[Fired(name, record.module) for record in records for name in record.fired],
+        left=[Left(record.module, reason) for record in records for reason in record.left],
     )
+
+
+def _rewrite(graph: Graph, plan: Plan) -> Backend:
+    """Run the passes, and return the back end that the graph was rewritten for."""
+    mark_module_results(graph)
+    # Simplifying needs to know which matmuls have a constant weight, so folding comes first.
+    if plan.runs("fold_constants"):
+        PASSES["fold_constants"](graph)
+    simplify(graph)
+    backend = next(backend for backend in BACKENDS if backend.serves(graph, plan))
+    passes = {**PASSES, **backend.passes}
+    for name in dict.fromkeys([*PASS_NAMES, *passes]):
+        if name in passes and name != "fold_constants" and plan.runs(name):
+            passes[name](graph)
+    return backend
 
 
 def _same_draws(seen: Observation) -> AbstractContextManager[Any]:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from bf16lab.core import trees
 from bf16lab.core.messages import brief, listing
 from bf16lab.core.trees import Call
-from bf16lab.transforms.eager.conversion import Plan
-from bf16lab.transforms.graph.building import Program, build, prove
+from bf16lab.transforms.eager.plan import Plan
+from bf16lab.transforms.graph.building import BuiltGraph, build, prove
 from bf16lab.transforms.graph.errors import CaptureError
 from bf16lab.transforms.graph.tracing.capture import with_tensors
 from bf16lab.transforms.graph.unread import passed_through
@@ -19,6 +19,7 @@ from bf16lab.transforms.modules.coverage import Coverage
 from bf16lab.transforms.modules.hooks import has_global_hooks, has_user_hooks
 from bf16lab.transforms.modules.inspection import has_scripted, python_modules
 from bf16lab.transforms.modules.observe import Observation, observe, why_not_a_graph
+from bf16lab.transforms.modules.reach import Code
 from bf16lab.transforms.modules.snapshot import Snapshot
 
 #: How many times one module may be traced. A model whose calls keep changing runs the rest eagerly.
@@ -58,7 +59,7 @@ class Arguments:
 
 @dataclass(eq=False)
 class CachedGraph:
-    program: Program
+    built: BuiltGraph
     kind: Hashable
     #: The `repr` of each value that it was traced with, by index, without those that the module never reads.
     values: dict[int, str]
@@ -72,10 +73,10 @@ class CachedGraph:
         return {index for index, text in self.values.items() if repr(arguments.values[index]) != text}
 
     def suits_layout(self, arguments: Arguments) -> bool:
-        return not self.program.minds_layout or all(map(Tensor.is_contiguous, arguments.tensors))
+        return not self.built.minds_layout or all(map(Tensor.is_contiguous, arguments.tensors))
 
     def output(self, results: Sequence[Any], arguments: Arguments) -> Any:
-        output = self.program.assemble(results)
+        output = self.built.assemble(results)
         if not self.returned:
             return output
 
@@ -88,9 +89,10 @@ class CachedGraph:
 class GraphCache:
     """It holds for as long as its snapshot of the module does."""
 
-    def __init__(self, module: nn.Module, path: str) -> None:
+    def __init__(self, module: nn.Module, path: str, code: Sequence[Code]) -> None:
+        """`code` is what the module is known to run."""
         self.module, self.path = module, path
-        self.snapshot = Snapshot(module)
+        self.snapshot = Snapshot(module, code)
         #: Converted and packed weights, which all the graphs share.
         self.store: dict[Hashable, Any] = {}
         self.entries: list[CachedGraph] = []
@@ -143,9 +145,7 @@ class GraphCache:
         return None
 
     def _existing(self, arguments: Arguments, plan: Plan) -> CachedGraph | None:
-        fitting = [
-            e for e in self.entries if e.kind == arguments.kind and e.program.accepts(arguments.tensors)
-        ]
+        fitting = [e for e in self.entries if e.kind == arguments.kind and e.built.accepts(arguments.tensors)]
         entry = next((entry for entry in fitting if not entry.differences(arguments)), None)
         entry = entry or next((entry for entry in fitting if self._ignores(entry, arguments, plan)), None)
         if entry is not None and not entry.coverage.complete and entry.coverage.is_new(arguments.call):
@@ -154,7 +154,7 @@ class GraphCache:
             seen = self._observe(wide, plan)
             try:
                 prove(
-                    entry.program.source,
+                    entry.built.source,
                     lambda results: entry.output(results, arguments),
                     seen,
                     wide,
@@ -212,13 +212,13 @@ class GraphCache:
             for now, then in zip(sizes, first, strict=True)
         ]
         try:
-            program = build(seen, wide, inputs, dynamic, path=self.path, plan=plan, store=self.store)
+            built = build(seen, wide, inputs, dynamic, path=self.path, plan=plan, store=self.store)
         except CaptureError:
             if not any(dynamic):
                 raise
             fixed: list[list[int]] = [[] for _ in inputs]
-            program = build(seen, wide, inputs, fixed, path=self.path, plan=plan, store=self.store)
-        entry = CachedGraph(program, arguments.kind, dict(enumerate(map(repr, arguments.values))), Coverage())
+            built = build(seen, wide, inputs, fixed, path=self.path, plan=plan, store=self.store)
+        entry = CachedGraph(built, arguments.kind, dict(enumerate(map(repr, arguments.values))), Coverage())
         entry.coverage.is_new(arguments.call)
         self.entries.append(entry)
         self.traces += 1

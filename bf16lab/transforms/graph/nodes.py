@@ -1,12 +1,8 @@
-"""The vocabulary that passes use to read and edit an FX graph.
-
-A node's `meta` holds: `module`, the path of the module that ran it; `kept`, whether it computes in FP32;
-`constant`, whether it is known before the inputs are; `val`, its traced value; and the lists `fired`,
-`left` and `covers` (the modules whose work it absorbed).
-"""
+"""The vocabulary that passes use to read and edit an FX graph."""
 
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import torch
@@ -22,6 +18,41 @@ _UNDECLARED_ALIASES = (
     *(aten.type_as, aten.einsum, aten.broadcast_tensors, aten.meshgrid),
     *(aten.atleast_1d, aten.atleast_2d, aten.atleast_3d, *DROPOUTS),
 )
+
+
+@dataclass
+class NodeInfo:
+    """All that bf16lab knows of a node."""
+
+    #: The path of the module that ran it, and every module call that was open then, each with a key of its own.
+    module: str = ""
+    stack: list[tuple[str, str]] = field(default_factory=list)
+    #: Its value in the trace: a fake tensor, a symbolic number, or a list of those.
+    traced: Any = None
+    #: Whether it computes in FP32 under any recipe.
+    kept: bool = False
+    #: Whether it is known before the inputs are.
+    constant: bool = False
+    #: For an input, its position.
+    input: int | None = None
+    #: For a weight, its value. A parameter or buffer has its name too, which is the same in every trace.
+    weight: torch.Tensor | None = None
+    name: str | None = None
+    #: Whether it was written in place, so that its result has the dtype of its first argument.
+    keeps_dtype: bool = False
+    #: The modules whose result it is, and the other modules whose work it has absorbed.
+    ends: list[str] = field(default_factory=list)
+    covers: list[str] = field(default_factory=list)
+    #: The log: the passes that applied to it, and the reasons why others did not.
+    fired: list[str] = field(default_factory=list)
+    left: list[str] = field(default_factory=list)
+
+
+def info(node: Node) -> NodeInfo:
+    """The node's record, which passes edit in place."""
+    if "info" not in node.meta:
+        node.meta["info"] = NodeInfo()
+    return node.meta["info"]  # type: ignore[no-any-return]
 
 
 def calls(node: Any, *targets: Any) -> TypeGuard[Node]:
@@ -53,7 +84,7 @@ def substituted(node: Node, value_of: Callable[[Node], Any]) -> tuple[Any, Any]:
 
 
 def is_constant(value: Any) -> bool:
-    return not isinstance(value, Node) or bool(value.meta.get("constant"))
+    return not isinstance(value, Node) or info(value).constant
 
 
 def is_pure(node: Node) -> bool:
@@ -72,7 +103,7 @@ def may_be_view(node: Node) -> bool:
 
 
 def traced(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, Node) else None
+    return info(node).traced if isinstance(node, Node) else None
 
 
 def is_fp32(node: Any) -> bool:
@@ -94,46 +125,47 @@ def known_contiguous(fake: Any) -> bool:
 def only_user(node: Node) -> Node | None:
     """The one node that reads `node`, if it computes in the same precision."""
     user = next(iter(node.users)) if len(node.users) == 1 else None
-    return user if user is not None and user.meta.get("kept") == node.meta.get("kept") else None
+    return user if user is not None and info(user).kept == info(node).kept else None
 
 
 def insert(before: Node, target: Callable[..., Any], *args: Any, val: Any = None, **kwargs: Any) -> Node:
     """A new call, ahead of `before` and of the same module. With constant arguments it is constant."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
-    node.meta.update({key: before.meta.get(key) for key in ("module", "kept", "stack")}, val=val)
-    node.meta["constant"] = all(map(is_constant, node.all_input_nodes))
+    origin, constant = info(before), all(map(is_constant, node.all_input_nodes))
+    node.meta["info"] = NodeInfo(origin.module, origin.stack, val, origin.kept, constant)
     return node
 
 
 def replace(old: Node, new: Node) -> None:
     """Make `new` stand for `old`, also as the result of the modules that `old` ended."""
     old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
-    new.meta.setdefault("ends", []).extend(old.meta.get("ends", []))
+    info(new).ends.extend(info(old).ends)
     if not old.users:
         old.graph.erase_node(old)
 
 
-def absorb(node: Node, user: Node, name: str) -> None:
-    """Record that pass `name` made `node` do the work of `user` too, and remove `user`."""
-    fired(node, name)
-    node.meta.setdefault("covers", []).append(user.meta["module"])
+def absorb(node: Node, user: Node) -> None:
+    """Record that `node` now does the work of `user` too, and remove `user`."""
+    info(node).covers.append(info(user).module)
     replace(user, node)
 
 
 def fired(node: Node, name: str) -> None:
-    node.meta.setdefault("fired", []).append(name)
+    """Log that a pass applied to a node."""
+    info(node).fired.append(name)
 
 
 def leave(node: Node, reason: str) -> None:
-    node.meta.setdefault("left", []).append(reason)
+    """Log why a node was not rewritten, in words that complete "left, as"."""
+    info(node).left.append(reason)
 
 
 def evaluate(node: Node, values: dict[Node, Any]) -> Any:
     """Run `node` as written, after whichever of its inputs are not yet in `values`."""
     if node not in values:
-        if "weight" in node.meta:
-            return node.meta["weight"]
+        if info(node).weight is not None:
+            return info(node).weight
         args, kwargs = substituted(node, lambda arg: evaluate(arg, values))
         values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
     return values[node]
@@ -155,7 +187,7 @@ def steps(graph: Graph, inputs: list[torch.Tensor]) -> Iterator[tuple[Node, dict
         if node.op == "output":
             values[node] = list(torch.fx.map_arg(operands(node)[0], values.__getitem__))
         else:
-            values[node] = inputs[node.meta["input"]] if "input" in node.meta else evaluate(node, values)
+            values[node] = evaluate(node, values) if (index := info(node).input) is None else inputs[index]
         yield node, values
         for source in freed:
             del values[source]

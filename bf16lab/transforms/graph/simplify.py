@@ -12,9 +12,11 @@ from torch.fx import Graph, Node
 from bf16lab.core import _torch
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.nodes import (
+    NodeInfo,
     arguments,
     aten,
     calls,
+    info,
     insert,
     is_constant,
     is_fp32,
@@ -31,9 +33,9 @@ def mark_module_results(graph: Graph) -> None:
     last: dict[str, tuple[str, Node]] = {}
     for node in graph.nodes:
         if is_fp32(node):
-            last.update((call, (module, node)) for call, module in node.meta.get("stack", []))
+            last.update((call, (module, node)) for call, module in info(node).stack)
     for module, node in reversed(last.values()):
-        node.meta.setdefault("ends", []).append(module)
+        info(node).ends.append(module)
 
 
 def simplify(graph: Graph) -> None:
@@ -65,9 +67,7 @@ def restore_layouts(graph: Graph) -> None:
         fake = traced(result)
         if isinstance(fake, torch.Tensor) and fake.ndim > 2 and known_contiguous(fake):
             dense = insert(output, aten.contiguous.default, result, val=fake)
-            dense.meta.update(
-                module=result.meta["module"], kept=result.meta["kept"], stack=[], constant=False
-            )
+            dense.meta["info"] = NodeInfo(info(result).module, traced=fake, kept=info(result).kept)
             output.replace_input_with(result, dense)
 
 
@@ -146,5 +146,5 @@ def _unflatten_linear(node: Node) -> None:
     widths = [*traced(flat).shape[-1:], *traced(linear).shape[-1:]]
     if len(before) > 1 and same_sizes([*before, *after[-1:]], [*after[:-1], *widths]):
         linear.update_arg(0, x)
-        linear.meta["val"] = traced(node)
+        info(linear).traced = traced(node)
         replace(node, linear)

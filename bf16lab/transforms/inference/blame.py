@@ -18,8 +18,9 @@ from bf16lab import hardware
 from bf16lab.core import _torch
 from bf16lab.core.machine_lock import CancelledError
 from bf16lab.core.recipe import Recipe
-from bf16lab.transforms.eager.conversion import keeps_everything, resolve_kept
-from bf16lab.transforms.inference.assembly import ObservedModel, apply_recipe
+from bf16lab.transforms.eager.plan import keeps_everything, resolve_kept
+from bf16lab.transforms.inference.applying import apply_recipe
+from bf16lab.transforms.inference.source import ObservedModel
 from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.transforms.modules.inspection import python_modules
 from bf16lab.transforms.modules.installing import install

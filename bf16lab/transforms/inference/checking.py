@@ -34,17 +34,17 @@ class LateCheck:
         with self.lock:
             if self.coverage.is_new(call):
                 self.due = _CHECKED_CALLS
-            if self.due and self.entry.boundary.plan.budget is not None:
+            if self.due and self.entry.calls.plan.budget is not None:
                 self.due -= 1
                 self._check(call)
-            if self.entry.boundary.plan.budget is None or (self.coverage.complete and not self.due):
+            if self.entry.calls.plan.budget is None or (self.coverage.complete and not self.due):
                 self.entry.check = None
 
     def _check(self, call: Call) -> None:
-        entry, boundary = self.entry, self.entry.boundary
-        plan, report = boundary.plan, boundary.report
+        entry, calls = self.entry, self.entry.calls
+        plan, report = calls.plan, calls.report
         try:
-            wide = cast_floats(call, boundary.native, torch.float32)
+            wide = cast_floats(call, calls.native, torch.float32)
             seen = observe(self.fast, wide, plan.device, root_hooks=False)
         except Exception:
             self.due += 1
@@ -54,7 +54,7 @@ class LateCheck:
         try:
             with true_fp32(plan.device), torch.set_grad_enabled(seen.needs_grad):  # noqa: SIM117
                 with leaving_no_trace(self.fast, seen):
-                    output = boundary.call(entry.inner, entry.forms, args, kwargs)
+                    output = calls.call(entry.inner, entry.forms, args, kwargs)
                     error = metrics.worst_error(seen.output, output, kwargs)
         except Exception:
             error = torch.inf

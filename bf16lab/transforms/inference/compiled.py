@@ -1,6 +1,6 @@
 """`fusion="compile"`: torch.compile, for inference with the weights frozen."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from bf16lab.core import _torch, trees
 from bf16lab.core.locks import ForkSafeLock
 from bf16lab.core.messages import counted, unknown
-from bf16lab.transforms.eager.conversion import Plan, convert_for_compiler
+from bf16lab.transforms.eager.conversion import convert_for_compiler
+from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.modules.casting import Forward, cast_floats
 from bf16lab.transforms.modules.observe import observe
 from bf16lab.transforms.modules.reach import Code
@@ -63,12 +64,12 @@ class CompiledForTraining:
 class Compiled:
     """Stands in for the root's forward. It compiles a copy, and again whenever the model changes."""
 
-    def __init__(self, module: nn.Module, plan: Plan, report: Optimization) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, report: Optimization, code: Sequence[Code]) -> None:
         require_backend(plan.recipe.backend)
         self.module, self.plan, self.report = module, plan, report
         self.snapshot: Snapshot | None = None
         #: The functions that the module runs, which say what it can read.
-        self.code: list[Code] = []
+        self.code = code
         self.seen: set[Hashable] = set()
         self.namespaces: list[dict[str, Any]] = []
         if plan.low is not None and plan.recipe.casting == "autocast":

@@ -1,33 +1,21 @@
-"""`optimize`, and the recipe it chooses when given none."""
+"""`optimize`: from a model and an example to a fast copy."""
 
-import time
-from dataclasses import replace
-from functools import cache
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
 
-from bf16lab import hardware, metrics
 from bf16lab.core import trees
-from bf16lab.core.messages import listing
-from bf16lab.core.recipe import BEST_BF16, BEST_FP32, Recipe
-from bf16lab.transforms.inference.assembly import (
-    ObservedModel,
-    apply_recipe,
-    hold_to_budget,
-    prepare,
-    report_of,
-    run_example,
+from bf16lab.core.recipe import Recipe
+from bf16lab.transforms.inference.applying import apply_recipe
+from bf16lab.transforms.inference.assembly import hold_to_budget, report_of
+from bf16lab.transforms.inference.default import DEFAULT_BUDGET, apply_default_recipe
+from bf16lab.transforms.inference.source import (
+    copy_for_inference,
+    observe_example,
 )
-from bf16lab.transforms.inference.blame import Judge, repair
 from bf16lab.transforms.modules.coverage import Coverage
 
 Model = TypeVar("Model", bound=nn.Module)
-
-#: The most relative error that `optimize` accepts when it chooses the recipe.
-DEFAULT_BUDGET = 0.05
-#: How long it may search for modules to keep in FP32 before it keeps the whole model.
-SEARCH_SECONDS = 30.0
 
 
 def optimize(
@@ -37,61 +25,26 @@ def optimize(
     *,
     kwargs: dict[str, Any] | None = None,
 ) -> Model:
-    """A drop-in copy of `model` for inference, made for inputs like `model(*args, **kwargs)`.
+    """Make a fast, drop-in copy of a model for inference.
 
-    A recipe is obeyed, whatever it costs in accuracy. With none, the result is fused, uses BF16 where that
-    is native, and is within 5% of FP32 on the example. Its `.optimization` says what was done.
+    Args:
+        model: Any module. It is left as it is, and shares its weights with the copy until either is written.
+        args: The positional inputs of an example call, or its one tensor.
+        recipe: What to do. It is obeyed, whatever it costs in accuracy. With none, the copy is fused, uses
+            BF16 where that is native, and is held to within 5% of FP32.
+        kwargs: The keyword inputs of the example call.
+
+    Returns:
+        A module of the same class, in eval mode. Its `.optimization` says what was done.
     """
-    source = prepare(model, trees.as_call(args, kwargs))
-    if recipe is not None:
-        return cast(Model, apply_recipe(source, recipe))
-    fast, coverage = _checked(source), Coverage()
-    if report_of(fast).recipe.precision != "fp32":
-        coverage.is_new(source.call)
+    example = trees.as_call(args, kwargs)
+    copied = copy_for_inference(model)
+    source = observe_example(copied, example)
+    # Either of these sets precision and layout on a further copy, fuses it, and proves its graphs.
+    fast = apply_default_recipe(source) if recipe is None else apply_recipe(source, recipe)
+    # The default was checked on the example. Calls that exercise the model more will be checked too.
+    if recipe is None and report_of(fast).recipe.precision != "fp32":
+        coverage = Coverage()
+        coverage.is_new(example)
         hold_to_budget(fast, DEFAULT_BUDGET, coverage)
     return cast(Model, fast)
-
-
-def _checked(source: ObservedModel) -> nn.Module:
-    if hardware.support("bf16", source.device) != "native":
-        return _noted(
-            apply_recipe(source, BEST_FP32), "The model stays in FP32, because BF16 is not native here."
-        )
-    fast, error = _attempt(source, BEST_BF16)
-    if fast is not None:
-        return fast
-    fault = (
-        f"plain BF16 errs by {error:.0%} on the example" if error < 1e6 else "plain BF16 fails on the example"
-    )
-    wide = source.widened()
-    keep = repair(wide, BEST_BF16, _judge(wide), DEFAULT_BUDGET * 0.9).keep
-    if keep and (fast := _attempt(source, replace(BEST_BF16, keep_fp32=keep))[0]) is not None:
-        return _noted(fast, f"Kept in FP32, because {fault}: {listing(keep)}.")
-    return _noted(apply_recipe(source, BEST_FP32), f"The model stays in FP32, because {fault}.")
-
-
-def _attempt(source: ObservedModel, recipe: Recipe) -> tuple[nn.Module | None, float]:
-    """The recipe's model if it is within the budget, and its error.
-
-    Calls that no graph serves run eagerly, where constants are not folded in FP32, so both ways are checked.
-    """
-    judge, build = _judge(source), cache(lambda: apply_recipe(source, recipe))
-    error = judge.safely(lambda: apply_recipe(source, replace(recipe, fusion="none", layout="native")))
-    if error <= DEFAULT_BUDGET:
-        error = max(error, judge.safely(build))
-    return build() if error <= DEFAULT_BUDGET else None, error
-
-
-def _judge(source: ObservedModel) -> Judge:
-    """By relative error on the example, which is infinite where there is a new NaN or inf."""
-
-    def score(model: nn.Module) -> float:
-        return metrics.worst_error(source.seen.output, run_example(model, source), source.call[1])
-
-    deadline = time.monotonic() + SEARCH_SECONDS
-    return Judge(score, power=2, out_of_time=lambda: time.monotonic() > deadline)
-
-
-def _noted(fast: nn.Module, note: str) -> nn.Module:
-    report_of(fast).note(note)
-    return fast

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bf16lab.core import _torch, allocation, trees
-from bf16lab.transforms.eager.layout import is_channels_last
+from bf16lab.core import _torch, trees
 
 Forward = Callable[..., Any]
 
@@ -66,20 +65,6 @@ def in_fp32(forward: Forward, low: torch.dtype, device_type: str) -> Forward:
             return forward(*args, **kwargs)
 
     return with_cast_inputs(kept, low, torch.float32)
-
-
-def widened_output(output: Any, call: trees.Call, low: torch.dtype | None, *, relaid: bool) -> Any:
-    """`output` in FP32 and, if convs were `relaid`, out of channels-last again, unless an input was in it."""
-    given = list(trees.parts([*call[0], *call[1].values()]))
-    relaid = relaid and not any(isinstance(part, Tensor) and is_channels_last(part) for part in given)
-    known = set(map(id, given))
-
-    def restore(tensor: Tensor) -> Tensor:
-        tensor = allocation.converted(tensor, torch.float32) if tensor.dtype == low else tensor
-        return tensor.contiguous() if relaid and is_channels_last(tensor) else tensor
-
-    # An object that came in, such as a cache, goes out as the same object.
-    return trees.map_tensors(restore, output, enter=lambda part: id(part) not in known or type(part) is tuple)
 
 
 def _mark(value: Any) -> object:

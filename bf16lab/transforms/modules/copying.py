@@ -34,6 +34,16 @@ def copy_module_tree(model: nn.Module, convert: Callable[[Tensor], Tensor] = laz
         return _Copier(convert).run(model)  # type: ignore[no-any-return]
 
 
+def fp32_copy(model: nn.Module) -> nn.Module:
+    """A plain copy of an optimized model or of a part of one, with its weights as its FP32 calls read them."""
+
+    def in_fp32(tensor: Tensor) -> Tensor:
+        narrows = tensor.dtype == torch.float64 and hasattr(tensor, "_conversion")  # A `ConvertedTensor`.
+        return tensor.data.float() if narrows else lazy_copy(tensor)
+
+    return copy_module_tree(model, in_fp32)
+
+
 class _Copier:
     def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
         self.convert = convert

@@ -12,8 +12,8 @@ from bf16lab.core import _torch, trees
 from bf16lab.core.messages import listing, place
 from bf16lab.core.modes import true_fp32
 from bf16lab.core.trees import Call
-from bf16lab.transforms.eager.converted_weights import fp32_copy
 from bf16lab.transforms.modules.activity import Activity
+from bf16lab.transforms.modules.copying import fp32_copy
 from bf16lab.transforms.modules.hooks import is_library_hook
 from bf16lab.transforms.modules.randomness import PrivateRandomness
 from bf16lab.transforms.modules.reach import Code, Route

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from bf16lab import hardware
 from bf16lab.core import _torch
 from bf16lab.core.recipe import TRAINING_BF16, Recipe, why_not_for_training
-from bf16lab.transforms.eager.conversion import plan_for
+from bf16lab.transforms.eager.plan import plan_for
 from bf16lab.transforms.inference.entry import INFERENCE_ONLY
 from bf16lab.transforms.modules.installing import INSTALLED
 from bf16lab.transforms.training.stepping import parameters_of

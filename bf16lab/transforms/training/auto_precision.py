@@ -12,15 +12,15 @@ import torch
 from torch import nn
 
 from bf16lab.core import _torch
-from bf16lab.core.modes import LOW_DTYPES, Autocast, precision_is_set
+from bf16lab.core.modes import LOW_DTYPES, precision_is_set
 from bf16lab.core.openmp import FullTeams, is_restricted
-from bf16lab.transforms.eager.backward import cover_backward
 from bf16lab.transforms.eager.operators import OperatorMode, call_in_mode
-from bf16lab.transforms.eager.relayout import is_tracing, restore_all
-from bf16lab.transforms.inference.entry import Entry
-from bf16lab.transforms.modules.casting import Forward, widened_output
+from bf16lab.transforms.eager.relayout import is_tracing
+from bf16lab.transforms.modules.boundary import Boundary, Entry
+from bf16lab.transforms.modules.casting import Forward
 from bf16lab.transforms.modules.inspection import native_dtype
 from bf16lab.transforms.training import scripted
+from bf16lab.transforms.training.calls import call_for_training
 from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 
 #: No optimizer skips a step here, so FP16 gradients are scaled with more room for their sums.
@@ -62,20 +62,11 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
         return forward(*args, **kwargs)
     is_native = next(module.parameters(), torch.empty(0)).dtype == low and native_dtype(module) == low
-    mode, first_node = OperatorMode(channels_last=True), _torch.next_node_number()
+    mode = OperatorMode(channels_last=True)
     if low == torch.float16 and torch.is_grad_enabled() and not is_native:
         mode = ScaledProducts(True, LossScale(_FIXED_SCALE), "cpu")
     forward = partial(call_in_mode, mode, forward)
-    if _torch.in_backward() and torch.is_autocast_enabled("cpu"):
-        with Autocast("cpu", low):  # Checkpointing runs a part again.
-            return forward(*args, **kwargs)
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule) and not _torch.in_backward():
         forward = scripted.frozen_forward(module, forward, low)
-    with FullTeams(), Autocast("cpu", low):
-        output = forward(*args, **kwargs)
-    restore_all(output)
-    if not is_native:
-        output = widened_output(output, (args, kwargs), low, relaid=False)
-    if mode.recomputes or is_restricted():
-        cover_backward(output, first_node, [FullTeams], mode)
-    return output
+    boundary = Boundary(device_type="cpu", autocast=low, tf32=None, low=None if is_native else low)
+    return call_for_training(boundary, mode, forward, (args, kwargs), [FullTeams] if is_restricted() else [])

@@ -78,7 +78,7 @@ class ScaledProducts(OperatorMode):
             return super().run(func, args, kwargs)
         if torch.get_autocast_dtype(device) != torch.float16:
             return super().run(func, args, kwargs)
-        if scripted or (not compiling and _torch.is_transforming()):
+        if scripted or (not compiling and _torch.under_function_transform()):
             return call_in_fp32(func, args, kwargs)  # Their gradients cannot be scaled.
         sources = [tensor for tensor in tensors_in(args, kwargs) if tensor.requires_grad]
         scalable = all(t.layout == torch.strided and not t.is_nested and not t.is_complex() for t in sources)

@@ -177,7 +177,9 @@ def _with_gradients(
 ) -> Any:
     """Outside `no_grad`, a backward runs the original to get its gradients."""
     inputs = trees.named_tensors((args, kwargs)).values()
-    if _torch.is_transforming() or not all(_is_contiguous(tensor) for tensor in inputs if tensor.ndim > 2):
+    if _torch.under_function_transform() or not all(
+        _is_contiguous(tensor) for tensor in inputs if tensor.ndim > 2
+    ):
         return plain(*args, **kwargs)
     with torch.no_grad():
         output = fast(*args, **kwargs)

@@ -8,21 +8,21 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn, optim
 
-from bf16lab.core import _torch
-from bf16lab.core.modes import Autocast, Float32Math
+from bf16lab.core.modes import Float32Math
 from bf16lab.core.openmp import FullTeams, is_restricted
 from bf16lab.core.recipe import Recipe
-from bf16lab.transforms.eager.backward import Setting, cover_backward
-from bf16lab.transforms.eager.conversion import Plan, operand_ids
+from bf16lab.transforms.eager.backward import Setting
+from bf16lab.transforms.eager.conversion import operand_ids
 from bf16lab.transforms.eager.layout import channels_last_format
 from bf16lab.transforms.eager.operators import OperatorMode, call_in_mode
-from bf16lab.transforms.eager.relayout import restore_all
+from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.inference import compiled
-from bf16lab.transforms.inference.entry import Entry
-from bf16lab.transforms.modules.casting import Forward, cast_floats, in_fp32, widened_output
+from bf16lab.transforms.modules.boundary import Boundary, Entry
+from bf16lab.transforms.modules.casting import Forward, cast_floats, in_fp32
 from bf16lab.transforms.modules.inspection import own_tensors, python_modules
 from bf16lab.transforms.modules.installing import INSTALLED, install, without_installed
 from bf16lab.transforms.report import Optimization
+from bf16lab.transforms.training.calls import call_for_training
 from bf16lab.transforms.training.scaling import LossScale, ScaledProducts
 from bf16lab.transforms.training.shortcuts import Shortcuts
 from bf16lab.transforms.training.stepping import Stepper
@@ -46,9 +46,10 @@ class Trained:
             compiled.require_backend(recipe.backend)
         self.optimizers = WeakSet[optim.Optimizer]()
         self.scale = LossScale() if recipe.precision == "fp16" and recipe.loss_scaling else None
-        self.float32_math = partial(Float32Math, plan.device.type, recipe.precision == "tf32")
+        device, tf32 = plan.device.type, recipe.precision == "tf32"
+        self.boundary = Boundary(device_type=device, autocast=plan.low, tf32=tf32, low=plan.low)
         # OpenMP's settings are a thread's own, and another device's backward has its own thread.
-        self.backward_settings: list[Setting] = [self.float32_math]
+        self.backward_settings: list[Setting] = [partial(Float32Math, device, tf32)]
         if plan.device.type == "cpu":
             self.backward_settings.append(FullTeams)
         self.inside: set[int] = set()  # The threads that are in a call.
@@ -119,22 +120,13 @@ class Trained:
             Stepper(optimizer, self.report, self.scale, self.lossy)
 
     def _call(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        plan, thread = self.plan, threading.get_ident()
-        device, mode, first_node = plan.device.type, self._mode(), _torch.next_node_number()
+        mode, thread = self._mode(), threading.get_ident()
         self.inside.add(thread)
         try:
-            if _torch.in_backward() and torch.is_autocast_enabled(device):
-                # Checkpointing runs a part again, and needs just what it gave before.
-                return call_in_mode(mode, forward, *args, **kwargs)
-            with FullTeams(), self.float32_math(), Autocast(device, plan.low):
-                output = call_in_mode(mode, forward, *args, **kwargs)
+            in_mode = partial(call_in_mode, mode, forward)
+            return call_for_training(self.boundary, mode, in_mode, (args, kwargs), self.backward_settings)
         finally:
             self.inside.discard(thread)
-        if self.channels_last:
-            restore_all(output)
-        output = widened_output(output, (args, kwargs), plan.low, relaid=False)
-        cover_backward(output, first_node, self.backward_settings, mode)
-        return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Parametrized modules copy their attributes themselves."""

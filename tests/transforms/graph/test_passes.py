@@ -22,8 +22,8 @@ from torch import nn
 
 from bf16lab import Recipe, optimize
 from bf16lab.core import _onednn
-from bf16lab.transforms.graph.backends.onednn import autotune
-from bf16lab.transforms.graph.passes import PASSES
+from bf16lab.core.recipe import PASS_NAMES
+from bf16lab.transforms.graph.backends.onednn import autotune, epilogues
 from bf16lab.workloads.dlrm import DLRM
 
 pytestmark = needs_onednn
@@ -318,7 +318,7 @@ def test_a_wrong_rewrite_is_never_used(monkeypatch):
             if node.target is torch.ops.aten.gelu.default:
                 node.target = torch.ops.aten.relu.default
 
-    monkeypatch.setitem(PASSES, "conv_add", wrong)
+    monkeypatch.setitem(epilogues.PASSES, "conv_add", wrong)
     model, x = mlp(), torch.randn(3, 16)
     fast = optimize(model, (x,), GRAPH)
     assert_agrees(model, fast, x)
@@ -331,6 +331,9 @@ def test_nan_is_never_hidden(activation):
     fast = optimize(model, (torch.rand(2, 4),), GRAPH)
     x = torch.tensor([[1.0, 2, 3, 4], [1, -1, 1, 1]])
     torch.testing.assert_close(fast(x), model(x), equal_nan=True)
+
+
+PASSES = [name for name in PASS_NAMES if name not in ("attention_matmuls", "cuda_graph")]
 
 
 @pytest.mark.parametrize("name", PASSES)

@@ -127,7 +127,7 @@ def test_a_fully_cast_graph_can_fall_back():
     assert fast(torch.rand(0)).shape == (0, 4)
 
 
-def test_a_model_that_keeps_being_changed_stops_exporting_until_it_settles():
+def test_a_model_that_keeps_being_changed_stops_being_traced_until_it_settles():
     model, x = Net(lambda m, x: m.layer(x) * m.step, layer=mlp(), step=0), torch.randn(3, 16)
     fast = optimize(model, (x,), GRAPH)
     for model.step in range(1, 30):

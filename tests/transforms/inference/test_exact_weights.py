@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import pickle
+import re
 from pathlib import Path
 
 import numpy as np
@@ -197,11 +199,17 @@ def test_a_tied_weight_stays_one_weight_beside_a_kept_module(recipe):
     assert fast[0].weight is fast[1].weight
 
 
-def test_models_that_release_0_3_saved_still_load():
-    saved = torch.load(Path(__file__).parents[2] / "saved" / "optimized-0.3.0.pt", weights_only=False)
+@pytest.mark.parametrize("name", ["optimized-0.3.0.pt", "optimized-1.pt"])
+def test_saved_models_of_every_format_load(name):
+    saved = torch.load(Path(__file__).parents[2] / "saved" / name, weights_only=False)
     labels = [fast.optimization.recipe.label for fast in saved["models"]]
     assert [label.split()[0] for label in labels] == ["bf16", "bf16", "fp32"]
     for fast in saved["models"]:
         assert distance(saved["output"], fast(saved["input"])) < 0.02
         torch.testing.assert_close(dict(fast.state_dict()), dict(saved["weights"]), rtol=0, atol=0)
         assert fast.optimization.graph_calls == (fast.optimization.recipe.fusion == "graph")
+
+
+def test_a_saved_model_names_one_function_of_the_package():
+    fast = optimize(nn.Sequential(nn.Linear(4, 4)), (torch.zeros(2, 4),), BF16_GRAPH)
+    assert re.findall(rb"bf16lab[\w.]*\n\w+", pickle.dumps(fast, 2)) == [b"bf16lab\nrestore_optimized"]

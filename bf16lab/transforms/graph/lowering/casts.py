@@ -1,4 +1,4 @@
-"""From the proved FP32 graph to the one that runs: every cast explicit, every constant computed."""
+"""From the proved FP32 graph to the program that runs: every cast explicit, every constant computed."""
 
 import math
 import operator
@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from bf16lab.core import _torch
 from bf16lab.core.modes import Autocast
+from bf16lab.core.recipe import PASS_NAMES
 from bf16lab.nn.interaction import pick_pairs
-from bf16lab.transforms.eager.conversion import Plan
+from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph import ops
-from bf16lab.transforms.graph.backends.onednn.attention import lower_attention
-from bf16lab.transforms.graph.backends.onednn.layers import Layer, lower_layer, may_hide_nan
+from bf16lab.transforms.graph.backend import Lowered, Store
 from bf16lab.transforms.graph.lowering.emitter import (
     Constant,
     Emitter,
@@ -24,13 +24,13 @@ from bf16lab.transforms.graph.lowering.emitter import (
     each_operand,
     operands_in,
 )
+from bf16lab.transforms.graph.lowering.layers import Layer, lower_stock
 from bf16lab.transforms.graph.nodes import (
     aten,
     calls,
     evaluate,
-    find,
+    info,
     is_constant,
-    known_contiguous,
     last_uses,
     leave,
     may_be_view,
@@ -39,6 +39,7 @@ from bf16lab.transforms.graph.nodes import (
     traced,
 )
 from bf16lab.transforms.graph.passes.embeddings import lookup_across, merged_lookup
+from bf16lab.transforms.graph.program import as_function
 
 _MATMULS = (
     *(ops.conv, ops.linear, aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm),
@@ -66,41 +67,44 @@ _DIRECT: dict[Any, Any] = {
 }
 
 
-def lower(
-    graph: Graph, inputs: list[Tensor], plan: Plan, store: dict[Hashable, Any]
-) -> tuple[GraphModule, Any]:
-    """The final graph, and its results on `inputs`."""
-    return _Lowering(graph, plan, store).run(inputs)
+class Lowering:
+    """Gives each node its dtypes and PyTorch's stock kernel. A back end overrides `layer` and `attention`."""
 
-
-class _Lowering:
-    def __init__(self, graph: Graph, plan: Plan, store: dict[Hashable, Any]) -> None:
+    def __init__(self, graph: Graph, plan: Plan, store: Store, *, tracks_finite: bool = False) -> None:
         self.graph, self.plan = graph, plan
-        self.emit = Emitter(store, tracks_finite=any(map(may_hide_nan, find(graph, ops.conv, ops.linear))))
+        self.emit = Emitter(store, tracks_finite=tracks_finite)
         self.values: dict[Node, Operand] = {}
-        self.has_1d_conv = any(traced(node).ndim == 3 for node in find(graph, ops.conv))
         self.rounded = _rounded_by_every_reader(graph) if plan.low else set()
 
-    def run(self, inputs: list[Tensor]) -> tuple[GraphModule, Any]:
+    def layer(self, layer: Layer) -> Value:
+        """Write the steps of a conv or linear."""
+        return lower_stock(self.emit, layer)
+
+    def attention(self, node: Node, args: Any, kwargs: Any) -> Value | None:
+        """Write the steps of 16-bit attention, or return None for PyTorch's kernel."""
+        return None
+
+    def run(self, inputs: list[Tensor]) -> Lowered:
+        """The program, with its results on `inputs`."""
         examples = [self.emit.input(example) for example in inputs]
         for node, freed in last_uses(self.graph).items():
-            self.emit.origin = {"module": node.meta.get("module"), "source": node}
+            self.emit.source = node
             args, kwargs = substituted(node, self.values.__getitem__)
             if node.op == "output":
                 # A caller may write to what it gets, so that must not be a constant, or a view of one.
                 outputs = list(map(self._unshared, operands(node)[0], args[0]))
-                outputs = list(map(self._as_eager, operands(node)[0], outputs))
-                return self.emit.finish(outputs), self.emit.results(outputs)
+                program = self.emit.finish(outputs)
+                return Lowered(program, as_function(program), self.emit.results(outputs))
             result: Operand
-            if "input" in node.meta:
-                result = examples[node.meta["input"]]
+            if (index := info(node).input) is not None:
+                result = examples[index]
             elif is_constant(node):
                 result = _constant(node, args, kwargs)
             else:
                 result = self._lower(node, args, kwargs)
             self.values[node] = result
             if isinstance(result, Value):
-                result.node.meta.setdefault("stands_for", []).append(node)
+                self.emit.program.stands_for.setdefault(result.ref.name, []).append(node.name)
             for source in freed:
                 del self.values[source]
         raise AssertionError("The graph has no output.")
@@ -110,13 +114,6 @@ class _Lowering:
             source = source.all_input_nodes[0]
         shared = isinstance(source, Node) and is_constant(source) and result.dtype is not None
         return self.emit.call("clone", result) if shared else result
-
-    def _as_eager(self, source: Any, result: Any) -> Any:
-        """Outside a graph, 1-D convs are never channels-last, so the code there must not get such a result."""
-        fake = traced(source)
-        if not (self.has_1d_conv and isinstance(fake, Tensor) and known_contiguous(fake)):
-            return result
-        return self.emit.call("contiguous", result)
 
     def _cast(
         self, arguments: Any, dtype: torch.dtype, *, once: bool = True, stored_only: bool = False
@@ -129,17 +126,20 @@ class _Lowering:
         return each_operand(cast, arguments)
 
     def _lower(self, node: Node, args: Any, kwargs: Any) -> Operand:
-        low = None if node.meta["kept"] else self.plan.low
+        low = None if info(node).kept else self.plan.low
         once = self.plan.recipe.casting != "autocast"
         if calls(node, ops.conv, ops.linear):
             x, weight, bias = self._cast(args[:3], low or torch.float32, once=once)
             residual = kwargs.get("residual")
             if low is None or self.plan.full:
                 residual = self._cast(residual, low or torch.float32, stored_only=low is not None)
-            layer = Layer(
-                node, self.emit.resolve(x), weight, bias, args[3:], residual, kwargs.get("activation")
+            choices = (
+                {"channels_last"} if calls(node, ops.conv) and self.plan.runs("channels_last") else set()
             )
-            return lower_layer(self.emit, layer)
+            x, activation = self.emit.resolve(x), kwargs.get("activation")
+            result = self.layer(Layer(node, x, weight, bias, args[3:], residual, activation, choices))
+            info(node).fired += sorted(choices, key=PASS_NAMES.index)
+            return result
         if calls(node, lookup_across):
             stored_low = low if self.plan.full or (once and node in self.rounded) else None
             result = self.emit.call(merged_lookup, _joined(args[0], stored_low or torch.float32), *args[1:])
@@ -152,10 +152,8 @@ class _Lowering:
         elif low is not None and node.target is not aten.view.dtype:
             try:
                 lowered = self._low_arguments(node, (args, kwargs), low, once)
-                attends = calls(node, aten.scaled_dot_product_attention) and self.plan.runs(
-                    "attention_matmuls"
-                )
-                return (attends and lower_attention(self.emit, node, *lowered)) or self._call(node, *lowered)
+                attends = calls(node, aten.scaled_dot_product_attention)
+                return (attends and self.attention(node, *lowered)) or self._call(node, *lowered)
             except (RuntimeError, TypeError):
                 leave(node, f"{_name(node)} works only in FP32 here")
         return self._call(node, *self._cast((args, kwargs), torch.float32))
@@ -189,7 +187,7 @@ class _Lowering:
         result.finite = (
             calls(node, *_KEEP_FINITE) and numbers_finite and all(source.finite for source in floats)
         )
-        if node.meta.get("keeps_dtype") and result.dtype == torch.float32:
+        if info(node).keeps_dtype and result.dtype == torch.float32:
             return self.emit.cast(result, args[0].dtype)
         return result
 
@@ -221,13 +219,11 @@ def _rounded_by_every_reader(graph: Graph) -> set[Node]:
     rounded: set[Node] = set()
 
     def rounds(user: Node, node: Node) -> bool:
-        reads_low = (
-            calls(user, *_MATMULS) and not user.meta["kept"] and user.kwargs.get("residual") is not node
-        )
+        reads_low = calls(user, *_MATMULS) and not info(user).kept and user.kwargs.get("residual") is not node
         return reads_low or user in rounded
 
     for node in reversed(graph.nodes):
-        movable = (calls(node, *_MOVES) or _is_upcast(node)) and not node.meta["kept"]
+        movable = (calls(node, *_MOVES) or _is_upcast(node)) and not info(node).kept
         if movable and all(rounds(user, node) for user in node.users):
             rounded.add(node)
     return rounded
@@ -251,8 +247,8 @@ def _constant(node: Node, args: Any, kwargs: Any) -> Constant:
     sources = [operand for operand in operands_in((args, kwargs)) if isinstance(operand, Constant)]
     dtype = getattr(traced(node), "dtype", None)
     key: Hashable
-    if "weight" in node.meta:
-        key, stored = node.meta["name"] or object(), node.meta["name"] is not None
+    if info(node).weight is not None:
+        key, stored = info(node).name or object(), info(node).name is not None
     else:
         key = (
             node.target,

@@ -1,6 +1,6 @@
-"""Write the final graph node by node, running each node on the example as it is written.
+"""Write a program step by step, running each step on the example as it is written.
 
-Every decision about a dtype therefore rests on a real value, and the graph is warm when it is done.
+Every decision about a dtype therefore rests on a real value, and the program is warm when it is done.
 """
 
 from collections.abc import Callable, Hashable
@@ -9,17 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from bf16lab.core import trees
+from bf16lab.transforms.graph.nodes import info
+from bf16lab.transforms.graph.program import Program, Ref, Step, unused_constants
 
 
 @dataclass(eq=False)
 class Value:
-    """A node of the final graph, with its result on the example."""
+    """A value of the program, with its result on the example."""
 
-    node: Node
+    ref: Ref
     result: Any
     #: Known to hold no NaN or inf.
     finite: bool = False
@@ -32,7 +34,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Constant:
-    """A recipe for a value. Only those that the final graph reads are computed, and each only once."""
+    """A recipe for a value. Only those that the program reads are computed, and each only once."""
 
     key: Hashable
     compute: Callable[[], Any]
@@ -68,26 +70,28 @@ class Emitter:
         self.tracks_finite = tracks_finite
         #: Computed constants, shared by all graphs of one module.
         self.store = store
-        self.graph = Graph()
+        self.program = Program()
         self.constants: dict[Hashable, Value] = {}
         #: Each attention mask, prepared.
         self.masks: dict[Value, Value] = {}
-        #: Copied to each node that is written: where in the model it comes from.
-        self.origin: dict[str, Any] = {}
+        #: The graph node that the next steps are for.
+        self.source: Node | None = None
 
     def input(self, example: Tensor) -> Value:
-        return Value(self.graph.placeholder(f"input_{len(self.graph.nodes)}"), example)
+        self.program.inputs.append(f"input_{len(self.program.inputs)}")
+        return Value(Ref(self.program.inputs[-1]), example)
 
     def resolve(self, operand: Operand) -> Value:
+        """The operand as a value of the program. A constant is computed now, unless the store has it."""
         if isinstance(operand, Value):
             return operand
         if operand.key not in self.constants:
             if operand.key not in self.store:
-                self.store[operand.key] = trees.map_tensors(
-                    Tensor.detach, operand.compute()
-                )  # No view keeps its base.
-            node = self.graph.create_node("get_attr", f"constant_{len(self.constants)}")
-            self.constants[operand.key] = Value(node, self.store[operand.key], self.is_finite(operand))
+                # Detached, so that no view keeps its base alive.
+                self.store[operand.key] = trees.map_tensors(Tensor.detach, operand.compute())
+            name = f"constant_{len(self.constants)}"
+            self.program.constants[name] = self.store[operand.key]
+            self.constants[operand.key] = Value(Ref(name), self.store[operand.key], self.is_finite(operand))
         return self.constants[operand.key]
 
     def is_finite(self, operand: Operand) -> bool:
@@ -104,17 +108,27 @@ class Emitter:
     def results(self, arguments: Any) -> Any:
         return each_operand(lambda operand: self.resolve(operand).result, arguments)
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Value:
+    def _refs(self, arguments: Any) -> Any:
+        return each_operand(lambda operand: self.resolve(operand).ref, arguments)
+
+    def call(self, function: Any, /, *args: Any, title: str = "", **kwargs: Any) -> Value:
         """Call a function, or the tensor method that a string names. If it raises, nothing is written."""
         real_args, real_kwargs = self.results((args, kwargs))
-        method = isinstance(target, str)
-        result = (getattr(Tensor, target) if method else target)(*real_args, **real_kwargs)
-        nodes, named = each_operand(lambda operand: self.resolve(operand).node, (args, kwargs))
-        node = self.graph.create_node(
-            "call_method" if method else "call_function", target, nodes, dict(named)
+        result = (getattr(Tensor, function) if isinstance(function, str) else function)(
+            *real_args, **real_kwargs
         )
-        node.meta.update(self.origin)
-        return Value(node, result)
+        step = Step(
+            f"step_{len(self.program.steps)}", function, self._refs(args), self._refs(kwargs), title=title
+        )
+        if self.source is not None:
+            origin = info(self.source)
+            step.source, step.module, step.covers = (
+                self.source.name,
+                origin.module,
+                tuple(dict.fromkeys(origin.covers)),
+            )
+        self.program.steps.append(step)
+        return Value(Ref(step.name), result)
 
     def cast(self, operand: Operand, dtype: torch.dtype, *, once: bool = True) -> Operand:
         """A constant is converted now if `once`, and on each call otherwise."""
@@ -128,14 +142,8 @@ class Emitter:
             value.casts[dtype].finite = value.finite
         return value.casts[dtype]
 
-    def finish(self, outputs: Any) -> GraphModule:
-        self.graph.output(each_operand(lambda operand: self.resolve(operand).node, outputs))
-        for key, constant in list(self.constants.items()):
-            if not constant.node.users:
-                self.graph.erase_node(self.constants.pop(key).node)
-        holder = torch.nn.Module()
-        vars(holder).update({str(value.node.target): value.result for value in self.constants.values()})
-        module = GraphModule(holder, self.graph)
-        # As plain attributes the constants are found without nn.Module's slow __getattr__.
-        vars(module).update({str(value.node.target): value.result for value in self.constants.values()})
-        return module
+    def finish(self, outputs: list[Any]) -> Program:
+        self.program.outputs = list(self._refs(outputs))
+        for name in unused_constants(self.program):
+            del self.program.constants[name]
+        return self.program

@@ -1,4 +1,4 @@
-"""The rewrites of `fusion="graph"`. Each matches graph structure and edits the graph in place.
+"""The portable rewrites, which suit every back end. Each matches graph structure and edits the graph in place.
 
 To add one, write a function like these, list it here, and give it its place in `recipe.PASS_NAMES`.
 """
@@ -7,16 +7,9 @@ from collections.abc import Callable
 
 from torch.fx import Graph
 
-from bf16lab.transforms.graph.backends.onednn.epilogues import (
-    conv_activation,
-    conv_add,
-    linear_activation,
-    linear_add,
-)
 from bf16lab.transforms.graph.passes.embeddings import dot_interaction, merge_embeddings
 from bf16lab.transforms.graph.passes.folding import fold_batch_norm, fold_constants
 from bf16lab.transforms.graph.passes.heads import rotary, share_heads
-from bf16lab.transforms.graph.passes.kernel_choices import channels_last, pair_groups, prepack_weights
 from bf16lab.transforms.graph.passes.linears import merge_linears
 from bf16lab.transforms.graph.passes.repeats import share_repeats
 
@@ -25,18 +18,11 @@ PASSES: dict[str, Callable[[Graph], None]] = {
     for rewrite in (
         fold_constants,
         fold_batch_norm,
-        conv_add,
-        conv_activation,
-        linear_activation,
-        linear_add,
         merge_linears,
         merge_embeddings,
         dot_interaction,
         rotary,
         share_heads,
         share_repeats,
-        channels_last,
-        prepack_weights,
-        pair_groups,
     )
 }

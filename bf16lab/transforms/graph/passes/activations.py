@@ -3,7 +3,7 @@
 import torch
 from torch.fx import Node
 
-from bf16lab.transforms.graph.nodes import arguments, aten, calls, evaluate, only_user
+from bf16lab.transforms.graph.nodes import arguments, aten, calls, evaluate, info, only_user
 from bf16lab.transforms.graph.ops import Activation, activate
 
 _NAMED: dict[object, str] = {
@@ -51,7 +51,7 @@ def _spelled_out(source: Node) -> tuple[Activation, list[Node]] | None:
     while waiting and len(values) < 12:
         ready = [node for node in waiting if all(arg in values for arg in node.all_input_nodes)]
         node = next((node for node in ready if calls(node, *_SMOOTH)), None)
-        if node is None or node.meta["kept"] != source.meta["kept"]:
+        if node is None or info(node).kept != info(source).kept:
             return None
         waiting = [other for other in waiting if other is not node]
         result = evaluate(node, values)

@@ -18,6 +18,7 @@ from bf16lab.transforms.graph.nodes import (
     calls,
     find,
     fired,
+    info,
     insert,
     is_constant,
     is_fp32,
@@ -69,7 +70,7 @@ def merge_embeddings(graph: Graph) -> None:
                     insert(join, aten.unsqueeze.default, part, -2) if stacked else part for part in run
                 ]
         whole = pieces[0] if len(pieces) == 1 else insert(join, aten.cat.default, pieces, dim % rank)
-        whole.meta["val"] = traced(join)
+        info(whole).traced = traced(join)
         replace(join, whole)
     graph.eliminate_dead_code()
 
@@ -120,8 +121,8 @@ def _merge(run: list[Node], join: Node) -> Node:
     else:
         stacked = _columns_of(ids) or insert(join, aten.stack.default, ids, -1)
         merged = insert(join, lookup_across, tables, stacked, starts, sizes)
-    merged.meta.update(module=run[0].meta["module"], covers=[part.meta["module"] for part in run[1:]])
-    merged.meta["ends"] = [module for part in run for module in part.meta.get("ends", [])]
+    info(merged).module, *info(merged).covers = (info(part).module for part in run)
+    info(merged).ends = [module for part in run for module in info(part).ends]
     fired(merged, "merge_embeddings")
     return merged
 
@@ -147,7 +148,7 @@ def dot_interaction(graph: Graph) -> None:
         _, rows, columns = traced(products).shape
         if everything is None and isinstance(rows, int) and isinstance(columns, int) and _are_pairs(i, j):
             picked = insert(node, pick_pairs, products, insert(node, _flat_pairs, i, j, rows, columns))
-            picked.meta["val"] = traced(node)
+            info(picked).traced = traced(node)
             fired(picked, "dot_interaction")
             replace(node, picked)
 

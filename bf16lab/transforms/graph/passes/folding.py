@@ -10,6 +10,7 @@ from bf16lab.transforms.graph.nodes import (
     aten,
     calls,
     fired,
+    info,
     insert,
     is_constant,
     is_pure,
@@ -26,20 +27,22 @@ def fold_constants(graph: Graph) -> None:
     """Compute once whatever follows from the weights and the sizes alone: masks, positions, weight norms."""
     for node in graph.nodes:
         if is_pure(node) and all(map(is_constant, node.all_input_nodes)):
-            node.meta["constant"] = True
+            info(node).constant = True
     for node in graph.nodes:
         if node.op == "call_function" and is_constant(node) and not all(map(is_constant, node.users)):
             fired(node, "fold_constants")
     # With free sizes such work cannot be folded. It stays in FP32 all the same, so that every size agrees.
     from_values: set[Node] = set()
     for node in graph.nodes:
-        reads_values = "input" in node.meta or any(source in from_values for source in node.all_input_nodes)
+        reads_values = info(node).input is not None or any(
+            source in from_values for source in node.all_input_nodes
+        )
         if (reads_values and not calls(node, aten.sym_size)) or (
             _torch.is_operator(node.target) and not is_pure(node)
         ):
             from_values.add(node)
         elif not is_constant(node):
-            node.meta["kept"] = True
+            info(node).kept = True
 
 
 def fold_batch_norm(graph: Graph) -> None:
@@ -64,7 +67,8 @@ def fold_batch_norm(graph: Graph) -> None:
         layer.update_arg(1, scaled)
         shifted = insert(layer, ops.folded_bias, bias, gamma, beta, mean, variance, eps, val=traced(mean))
         layer.update_arg(2, shifted)
-        absorb(layer, result, "fold_batch_norm")
+        fired(layer, "fold_batch_norm")
+        absorb(layer, result)
         if result is not norm:
             graph.erase_node(norm)
 

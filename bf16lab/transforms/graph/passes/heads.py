@@ -11,6 +11,7 @@ from bf16lab.transforms.graph.nodes import (
     calls,
     find,
     fired,
+    info,
     insert,
     is_fp32,
     only_user,
@@ -40,7 +41,7 @@ def rotary(graph: Graph) -> None:
         if not (found := _rotation(add)):
             continue
         x, cos, sin = found
-        key = sin, add.meta["kept"]
+        key = sin, info(add).kept
         if key not in signs:
             signs[key] = insert(add, signed, sin, val=traced(sin))
         new = insert(add, rotated, x, cos, signs[key], val=traced(add))
@@ -51,7 +52,7 @@ def rotary(graph: Graph) -> None:
 
 def _rotation(add: Node) -> tuple[Node, Node, Node] | None:
     products = operands(add)
-    if add.kwargs or add.meta.get("keeps_dtype"):
+    if add.kwargs or info(add).keeps_dtype:
         return None
     if not all(calls(product, aten.mul.Tensor) and only_user(product) is add for product in products):
         return None

@@ -7,7 +7,17 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from bf16lab.transforms.graph import ops
-from bf16lab.transforms.graph.nodes import aten, find, fired, insert, is_constant, operands, replace, traced
+from bf16lab.transforms.graph.nodes import (
+    aten,
+    find,
+    fired,
+    info,
+    insert,
+    is_constant,
+    operands,
+    replace,
+    traced,
+)
 
 
 def merge_linears(graph: Graph) -> None:
@@ -15,7 +25,7 @@ def merge_linears(graph: Graph) -> None:
     for node in find(graph, ops.linear):
         x, weight, bias = operands(node)
         if not node.kwargs and is_constant(weight) and is_constant(bias):
-            groups[x, node.meta["kept"]].append(node)
+            groups[x, info(node).kept].append(node)
     for group in groups.values():
         if len(group) > 1:
             _merge(group)
@@ -34,10 +44,10 @@ def _merge(group: list[Node]) -> None:
         ]
         bias = insert(first, aten.cat.default, biases)
     merged = insert(first, ops.linear, x, insert(first, aten.cat.default, weights), bias, val=traced(first))
-    merged.meta["covers"] = [node.meta["module"] for node in group[1:]]
-    merged.meta["stack"] = list(dict.fromkeys(call for node in group for call in node.meta["stack"]))
+    info(merged).covers = [info(node).module for node in group[1:]]
+    info(merged).stack = list(dict.fromkeys(call for node in group for call in info(node).stack))
     for node in group:
-        merged.meta.setdefault("fired", []).extend(node.meta.get("fired", []))
+        info(merged).fired.extend(info(node).fired)
     fired(merged, "merge_linears")
     pieces = insert(first, aten.split_with_sizes.default, merged, widths, -1)
     for index, node in enumerate(group):

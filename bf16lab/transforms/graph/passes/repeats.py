@@ -2,7 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from bf16lab.transforms.graph.nodes import fired, is_constant, is_pure, may_be_view, replace
+from bf16lab.transforms.graph.nodes import fired, info, is_constant, is_pure, may_be_view, replace
 
 
 def share_repeats(graph: Graph) -> None:
@@ -12,9 +12,9 @@ def share_repeats(graph: Graph) -> None:
         if not is_pure(node) or is_constant(node) or node in returned:
             continue
         # As text, since 1, 1.0 and True are equal and give different dtypes.
-        key = repr((node.target, node.args, node.kwargs, node.meta["kept"], node.meta.get("keeps_dtype")))
+        key = repr((node.target, node.args, node.kwargs, info(node).kept, info(node).keeps_dtype))
         # A module's last node stays, so that its error can be measured in its turn.
-        if first.setdefault(key, node) is not node and not node.meta.get("ends"):
+        if first.setdefault(key, node) is not node and not info(node).ends:
             if not may_be_view(node):
                 fired(first[key], "share_repeats")
             replace(node, first[key])

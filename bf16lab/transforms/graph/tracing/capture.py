@@ -22,6 +22,7 @@ from bf16lab.core.modes import Autocast
 from bf16lab.core.trees import Call
 from bf16lab.transforms.eager.padding import blank_padding
 from bf16lab.transforms.graph.errors import CaptureError
+from bf16lab.transforms.graph.nodes import info
 from bf16lab.transforms.graph.tracing.recorder import SYMBOLIC, Recorder
 from bf16lab.transforms.graph.tracing.tracer import CallConditions, Tracer
 from bf16lab.transforms.modules.casting import Forward
@@ -91,7 +92,7 @@ def capture(
             branches = "DataDependent" in type(error).__name__
             reason = "it branches on a tensor's value" if branches else f"tracing failed with {brief(error)}"
             raise CaptureError(reason) from error
-    fakes = [node.meta["val"] for node in graph.nodes if "input" in node.meta]
+    fakes = [info(node).traced for node in graph.nodes if info(node).input is not None]
     return Capture(graph, _torch.size_guard(fakes), _assembler(output), tracer.minds_layout)
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from bf16lab.core import _torch
 from bf16lab.transforms.graph.errors import CaptureError
-from bf16lab.transforms.graph.nodes import aten, calls, evaluate, traced
+from bf16lab.transforms.graph.nodes import NodeInfo, aten, calls, evaluate, traced
 from bf16lab.transforms.modules.randomness import is_random
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -49,8 +50,8 @@ class Recorder:
 
     def _described(self, node: Node, value: Any) -> Node:
         modules = [self.path, *(module for _, module in self.stack)]
-        node.meta.update(val=value, module=modules[-1], stack=list(self.stack))
-        node.meta["kept"] = self.autocast_off or any(module in self.kept for module in modules)
+        kept = self.autocast_off or any(module in self.kept for module in modules)
+        node.meta["info"] = NodeInfo(modules[-1], list(self.stack), value, kept)
         return node
 
     def placeholder(self, like: Tensor, free: Collection[int] = ()) -> Tensor:
@@ -60,7 +61,7 @@ class Recorder:
         last = self._last_placeholder
         with self.graph.inserting_before(None) if last is None else self.graph.inserting_after(last):
             node = self._last_placeholder = self.graph.placeholder(f"tensor_{len(self.graph.nodes)}")
-        node.meta.update(val=fake, module=self.path, kept=self.path in self.kept)
+        node.meta["info"] = NodeInfo(self.path, traced=fake, kept=self.path in self.kept)
         self._bind(node, fake)
         return fake  # type: ignore[no-any-return]
 
@@ -74,7 +75,10 @@ class Recorder:
 
     def call(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Record an operator that writes to nothing. Each tensor in its result is a new object."""
-        result = self.fakes.call(target, *args, **kwargs)
+        # PyTorch picks a conv's kernel by its sizes. That changes no result, so it must not limit the sizes.
+        is_conv = target.__name__.startswith("conv")
+        with self.fakes.shapes.suppress_guards() if is_conv else nullcontext():
+            result = self.fakes.call(target, *args, **kwargs)
         node_args, node_kwargs = map_aggregate((args, kwargs), self.node_of)
         node = self.graph.call_function(target, tuple(node_args), dict(node_kwargs))
         result = map_aggregate(result, self._distinct)
@@ -126,7 +130,7 @@ class Recorder:
         proxies = {symbol: Proxy(self._computed(symbol), tracer) for symbol in expression.free_symbols}
         result = _torch.interpret_expression(expression, proxies)
         for node in reversed(self.graph.nodes):
-            if "module" in node.meta:
+            if node.meta:
                 break
             self._described(node, value if isinstance(result, Proxy) and node is result.node else None)
         return result.node if isinstance(result, Proxy) else result

@@ -18,7 +18,7 @@ from bf16lab.core import _torch
 from bf16lab.core.modes import Autocast
 from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.errors import CaptureError
-from bf16lab.transforms.graph.nodes import DROPOUTS, aten
+from bf16lab.transforms.graph.nodes import DROPOUTS, aten, info
 from bf16lab.transforms.graph.tracing.recorder import Recorder
 from bf16lab.transforms.graph.tracing.writes import without_write, written_into
 from bf16lab.transforms.modules.origins import Origin, origin_of
@@ -64,7 +64,7 @@ class Tracer(_torch.ThreadDispatchMode):
 
     def input(self, example: Tensor, index: int, free: Any) -> Tensor:
         fake = self.recorder.placeholder(example, free)
-        self.recorder.node_of(fake).meta["input"] = index
+        info(self.recorder.node_of(fake)).input = index
         self.recorder.examples[self.recorder.node_of(fake)] = example
         return self._new(_Variable(fake, owner="its inputs"))
 
@@ -81,8 +81,8 @@ class Tracer(_torch.ThreadDispatchMode):
                 weight = lazy_copy(tensor)
             fake = self.recorder.placeholder(weight)
             node = self.recorder.node_of(fake)
-            # A name identifies a weight from one trace to the next; a literal tensor has none.
-            node.meta.update(weight=weight, constant=True, name=self.names.get(id(tensor)))
+            record = info(node)
+            record.weight, record.constant, record.name = weight, True, self.names.get(id(tensor))
             self.recorder.fixed.add(node)
             self._new(_Variable(fake, owner="its own tensors"), tensor)
         return self.variables[id(tensor)][1]
@@ -181,7 +181,7 @@ class Tracer(_torch.ThreadDispatchMode):
                 result, parent=variable, taken_from=variable.value, step=(target, values[1:], named, None)
             )
             return self._new(view, tensor)
-        self.recorder.node_of(result).meta["keeps_dtype"] = True
+        info(self.recorder.node_of(result)).keeps_dtype = True
         if result.dtype != before.dtype:
             result = self.recorder.call(aten.to.dtype, result, before.dtype)
         self.writes = True
@@ -191,7 +191,7 @@ class Tracer(_torch.ThreadDispatchMode):
     def _replace_everywhere(self, old: Tensor, new: Tensor) -> None:
         if id(old) in self.recorder.nodes:
             node = self.recorder.node_of(old)
-            node.meta["val"], self.recorder.nodes[id(new)] = new, (new, node)
+            info(node).traced, self.recorder.nodes[id(new)] = new, (new, node)
         for _, variable in self.variables.values():
             variable.value = new if variable.value is old else variable.value
             variable.taken_from = new if variable.taken_from is old else variable.taken_from

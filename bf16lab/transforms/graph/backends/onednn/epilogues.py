@@ -8,6 +8,7 @@ from bf16lab.transforms.graph.nodes import (
     aten,
     calls,
     find,
+    info,
     is_fp32,
     only_user,
     operands,
@@ -21,26 +22,31 @@ def conv_add(graph: Graph) -> None:
     """conv(x) + residual. Where both sides are convs, the later one takes the add."""
     for node in reversed(list(find(graph, ops.conv))):
         if node.args[6] == 1:  # PyTorch has no fused add for a grouped conv.
-            _fuse_add(node, "conv_add")
+            _fuse_add(node)
 
 
 def conv_activation(graph: Graph) -> None:
     """activation(conv(x)), and relu(conv(x) + residual)."""
     for node in find(graph, ops.conv):
-        _fuse_activation(node, "conv_activation", after_add=("relu",))
+        _fuse_activation(node, after_add=("relu",))
 
 
 def linear_activation(graph: Graph) -> None:
+    """activation(linear(x))."""
     for node in find(graph, ops.linear):
-        _fuse_activation(node, "linear_activation", after_add=())
+        _fuse_activation(node, after_add=())
 
 
 def linear_add(graph: Graph) -> None:
+    """linear(x) + residual."""
     for node in reversed(list(find(graph, ops.linear))):
-        _fuse_add(node, "linear_add")
+        _fuse_add(node)
 
 
-def _fuse_add(node: Node, name: str) -> None:
+PASSES = {rewrite.__name__: rewrite for rewrite in (conv_add, conv_activation, linear_activation, linear_add)}
+
+
+def _fuse_add(node: Node) -> None:
     add = only_user(node)
     if node.kwargs or not calls(add, aten.add.Tensor) or add.kwargs:
         return
@@ -54,17 +60,17 @@ def _fuse_add(node: Node, name: str) -> None:
         return
     add.prepend(node)  # The residual may be computed after the layer.
     node.update_kwarg("residual", residual)
-    node.meta["adds_in_place"] = left is node and add.meta.get("keeps_dtype", False)
-    absorb(node, add, name)
+    info(node).keeps_dtype = left is node and info(add).keeps_dtype
+    absorb(node, add)
 
 
-def _fuse_activation(node: Node, name: str, after_add: tuple[str, ...]) -> None:
+def _fuse_activation(node: Node, after_add: tuple[str, ...]) -> None:
     if "activation" in node.kwargs or not (found := activation_after(node)):
         return
     activation, steps = found
     if "residual" in node.kwargs and activation[0] not in after_add:
         return
     node.update_kwarg("activation", activation)
-    absorb(node, steps[-1], name)
+    absorb(node, steps[-1])
     for step in reversed(steps[:-1]):
         node.graph.erase_node(step)

@@ -2,82 +2,71 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from bf16lab.core import _onednn
-from bf16lab.transforms.eager.layout import channels_last_format
+from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.backends.onednn import autotune
 from bf16lab.transforms.graph.lowering.emitter import Constant, Emitter, Operand, Value
-from bf16lab.transforms.graph.nodes import calls, leave, traced
+from bf16lab.transforms.graph.lowering.layers import Layer, lay_out, lower_stock, with_epilogue
+from bf16lab.transforms.graph.nodes import calls, is_constant, operands, traced
 from bf16lab.transforms.modules.sharing import lazy_copy
+from bf16lab.transforms.report import Shortfall
 
 #: Activations whose fused form can turn NaN into a number.
 _HIDE_NAN = ("relu", "hardtanh", "hardsigmoid", "sigmoid", "tanh")
 _NEED_ONEDNN = ("conv_add", "conv_activation", "linear_add", "linear_activation", "prepack_weights")
 
 
-@dataclass
-class Layer:
-    """A conv or linear whose input, weight and bias are already in the dtype that it computes in."""
-
-    node: Node
-    x: Value
-    weight: Operand
-    bias: Operand | None
-    geometry: tuple[Any, ...]
-    residual: Operand | None
-    activation: ops.Activation | None
-
-    @property
-    def is_conv(self) -> bool:
-        return self.node.target is ops.conv
-
-    def has(self, name: str) -> bool:
-        return name in self.node.meta.get("fired", [])
-
-    def drop(self, *names: str) -> None:
-        self.node.meta["fired"] = [name for name in self.node.meta.get("fired", []) if name not in names]
-
-    def withdraw(self, reason: str, *names: str) -> None:
-        """Take back what the passes promised and the kernel will not do."""
-        if any(map(self.has, names)):
-            self.drop(*names)
-            leave(self.node, reason)
+def _pairs_well(node: Node) -> bool:
+    """Whether two narrow groups of a conv might run more quickly as one, with zeros between them."""
+    return calls(node, ops.conv) and operands(node)[6] % 2 == 0 and traced(node.args[1]).shape[1] in (4, 12)
 
 
 def may_hide_nan(node: Node) -> bool:
     """Whether a conv or linear may get a kernel that is right for finite values only."""
     activation: Any = node.kwargs.get("activation") or ops.NO_ACTIVATION
-    return activation[0] in _HIDE_NAN or "pair_groups" in node.meta.get("fired", [])
+    return activation[0] in _HIDE_NAN or _pairs_well(node)
 
 
-def lower_layer(emit: Emitter, layer: Layer) -> Value:
+def lower_layer(emit: Emitter, layer: Layer, plan: Plan) -> Value:
+    """Write the steps of a conv or linear, with all that its kernel can fuse."""
+    kind = "conv" if layer.is_conv else "linear"
+    if layer.residual is not None:
+        layer.choices.add(f"{kind}_add")
+    if layer.activation is not None:
+        layer.choices.add(f"{kind}_activation")
+    if is_constant(layer.node.args[1]):
+        wanted = ["prepack_weights", "pair_groups"] if _pairs_well(layer.node) else ["prepack_weights"]
+        layer.choices.update(filter(plan.runs, wanted))
     x = layer.x.result
-    reason = _onednn.why_unavailable(x.device, x.dtype)
-    if layer.is_conv and x.ndim == 3:
-        if not reason and layer.has("channels_last") and _packs(layer):
-            return _viewed(emit, "squeeze", lower_layer(emit, _with_height(emit, layer)))
-        layer.drop("channels_last")
-        reason = reason or "a 1-D conv is fused only with channels_last and a prepacked weight"
-    if reason or x.dtype != torch.bfloat16 or not (layer.has("channels_last") and _packs(layer)):
-        layer.drop("pair_groups")
-    if layer.has("channels_last") and isinstance(layer.weight, Constant):
-        layout = channels_last_format(x)
-        if reason or not layer.has("prepack_weights"):
-            layer.weight = layer.weight.then(layout, lambda weight: weight.to(memory_format=layout))
-    elif layer.has("channels_last"):
-        layer.x = emit.call("contiguous", layer.x, memory_format=channels_last_format(x))
+    missing = _onednn.why_unavailable(x.device, x.dtype)
+    reason: str | None = missing and Shortfall(
+        missing, note=f"Convs and linears are not fused, as {missing}."
+    )
+    packed_channels_last = layer.has("channels_last") and _packs(layer)
+    if layer.is_conv and x.ndim == 3 and not (reason or packed_channels_last):
+        reason = "a 1-D conv is fused only with channels_last and a prepacked weight"
+    if reason or x.dtype != torch.bfloat16 or not packed_channels_last:
+        layer.choices.discard("pair_groups")
     if reason:
         layer.withdraw(reason, *_NEED_ONEDNN)
-        return _unfused(emit, _stock(emit, layer), layer)
+        return lower_stock(emit, layer)
+    if layer.is_conv and x.ndim == 3:
+        return _viewed(emit, "squeeze", _fused(emit, _with_height(emit, layer)))
+    return _fused(emit, layer)
 
+
+def _fused(emit: Emitter, layer: Layer) -> Value:
+    x = layer.x.result
+    if layer.has("channels_last") and not _packs(layer):
+        lay_out(emit, layer)
     adds, activates = ("conv_add", "linear_add"), ("conv_activation", "linear_activation")
     if layer.residual is not None and layer.residual.dtype != x.dtype:
         layer.withdraw('the residual stream stays in FP32 unless casting="full"', *adds, *activates)
@@ -91,25 +80,29 @@ def lower_layer(emit: Emitter, layer: Layer) -> Value:
     if not isinstance(layer.weight, Constant):
         layer.withdraw('casting="autocast" converts the weight on each call', "prepack_weights")
 
-    residual = layer.residual if any(map(layer.has, adds)) else None
-    activation = layer.activation if any(map(layer.has, activates)) else None
+    residual = layer.residual if layer.has(*adds) else None
+    activation = layer.activation if layer.has(*activates) else None
     sources = [emit.resolve(source) for source in (layer.x, residual) if source is not None]
     if layer.has("pair_groups"):
         _try_pairs(layer)
     # In paired groups, a NaN in one would reach the other.
     if layer.has("pair_groups") or (activation and activation[0] in _HIDE_NAN):
         for source in (source for source in sources if not source.finite):
-            emit.call(ops.require_finite, source).node.meta["title"] = "NaN check"
+            emit.call(ops.require_finite, source, title="NaN check")
             source.finite = True
     result = (_conv if layer.is_conv else _linear)(emit, layer, residual, activation or ops.NO_ACTIVATION)
-    epilogue = ["add"] * (residual is not None) + ([activation[0]] if activation else [])
-    result.node.meta["title"] = "+".join(["conv" if layer.is_conv else "linear", *epilogue])
+    title = ["conv" if layer.is_conv else "linear"]
+    if residual is not None:
+        title.append("add")
+    if activation:
+        title.append(activation[0])
+    emit.program.steps[-1].title = "+".join(title)
     if layer.is_conv and not layer.has("channels_last"):
         result = emit.call("contiguous", result)
     result.finite = finite_weights and all(source.finite for source in sources)
     layer.residual = None if residual is not None else layer.residual
     layer.activation = None if activation else layer.activation
-    return _unfused(emit, result, layer)
+    return with_epilogue(emit, result, layer)
 
 
 def _viewed(emit: Emitter, method: str, value: Value) -> Value:
@@ -138,24 +131,6 @@ def _with_height(emit: Emitter, layer: Layer) -> Layer:
 
 def _packs(layer: Layer) -> bool:
     return layer.has("prepack_weights") and isinstance(layer.weight, Constant)
-
-
-def _stock(emit: Emitter, layer: Layer) -> Value:
-    function = (F.conv1d, F.conv2d, F.conv3d)[layer.x.result.ndim - 3] if layer.is_conv else F.linear
-    weight = layer.weight
-    if not layer.is_conv and isinstance(weight, Constant):
-        weight = weight.then("contiguous", torch.Tensor.contiguous)
-    result = emit.call(function, layer.x, weight, layer.bias, *layer.geometry)
-    result.node.meta["title"] = function.__name__
-    return result
-
-
-def _unfused(emit: Emitter, result: Value, layer: Layer) -> Value:
-    if layer.residual is not None:
-        # `y += residual` keeps y's dtype, and `y + residual` takes the wider one.
-        in_place = layer.node.meta["adds_in_place"] or layer.residual.dtype == result.dtype
-        result = emit.call("add_" if in_place else "add", result, layer.residual)
-    return emit.call(ops.activate, result, layer.activation) if layer.activation else result
 
 
 def _dense(operand: Operand | None) -> Operand | None:
@@ -215,12 +190,12 @@ def _try_pairs(layer: Layer) -> None:
     if autotune.clearly_quicker(key, kernel(layer.weight, groups), kernel(rival, groups // 2)):
         layer.weight, layer.geometry = rival, (stride, padding, dilation, groups // 2)
     else:
-        layer.drop("pair_groups")
+        layer.choices.discard("pair_groups")
 
 
 def _may_overwrite_residual(node: Node) -> bool:
     """Only a conv's own fresh result, which nothing reads later and of which no view exists."""
     residual = node.kwargs["residual"]
-    if not calls(residual, ops.conv) or residual is node.args[0] or residual.meta.get("constant"):
+    if not calls(residual, ops.conv) or residual is node.args[0] or is_constant(residual):
         return False
     return all(user is node or (calls(user, ops.conv) and user < node) for user in residual.users)

@@ -14,10 +14,11 @@ from bf16lab.core.locks import ForkSafeLock
 from bf16lab.core.messages import brief, place
 from bf16lab.core.modes import Autocast
 from bf16lab.core.trees import Call
-from bf16lab.transforms.eager.conversion import Plan
-from bf16lab.transforms.graph.building import Program
+from bf16lab.transforms.eager.plan import Plan
+from bf16lab.transforms.graph.building import BuiltGraph
 from bf16lab.transforms.graph.cache import MAX_TRACES, Arguments, CachedGraph, GraphCache
-from bf16lab.transforms.inference.entry import NOT_EXPORTABLE, Boundary, Entry
+from bf16lab.transforms.inference.entry import InferenceCalls
+from bf16lab.transforms.modules.boundary import NOT_EXPORTABLE, Entry
 from bf16lab.transforms.modules.casting import Forward, cast_floats
 from bf16lab.transforms.modules.observe import Observation
 from bf16lab.transforms.report import Left
@@ -30,18 +31,18 @@ _NOTHING = nullcontext()
 class Regions:
     """The parts of one model that run as graphs: the root or, where that fails, the largest parts that can."""
 
-    def __init__(self, boundary: Boundary, split: dict[str, str]) -> None:
-        self.boundary, self.report = boundary, boundary.report
+    def __init__(self, calls: InferenceCalls, split: dict[str, str]) -> None:
+        self.calls, self.report = calls, calls.report
         #: The modules that stay eager around their children, with the reason.
         self.split = split
         self.attached: list[Region] = []
         self.example: tuple[Observation, Call] | None = None
         #: Set by measuring code, to step through each graph in place of calling it.
-        self.interpreter: Callable[[Program, list[Tensor]], Any] | None = None
+        self.interpreter: Callable[[BuiltGraph, list[Tensor]], Any] | None = None
 
     @property
     def plan(self) -> Plan:
-        return self.boundary.plan
+        return self.calls.plan
 
     @contextmanager
     def first_call(self, seen: Observation, call: Call) -> Iterator[None]:
@@ -55,7 +56,7 @@ class Regions:
     def turn_to_fp32(self, error: float) -> None:
         """Give up the low precision that was chosen for the user, which has just erred by `error`."""
         recipe = replace(self.plan.recipe, precision="fp32", keep_fp32=())
-        self.boundary.plan = replace(self.plan, recipe=recipe, kept=frozenset(), budget=None)
+        self.calls.follow(replace(self.plan, recipe=recipe, kept=frozenset(), budget=None))
         self.report.recipe = recipe
         fault = f"erred by {error:.0%}" if error < 1e6 else "failed"
         self.report.note(
@@ -95,10 +96,6 @@ class Region:
         self.graphs: GraphCache | None = None
         self.steady_calls = self.quick_changes = 0
 
-    @property
-    def programs(self) -> list[Program]:
-        return [entry.program for entry in self.graphs.entries] if self.graphs else []
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = None
         found = self.owner.split.get(self.path) or self._why_not_now()
@@ -125,7 +122,7 @@ class Region:
 
     def _why_not_now(self) -> str:
         """Why the modes that this call runs under rule out a graph, or nothing."""
-        plan = self.owner.boundary.plan
+        plan = self.owner.calls.plan
         if plan.autocast and self.path not in plan.kept and not torch.is_autocast_enabled(plan.device.type):
             return "its caller turned autocast off"
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
@@ -137,10 +134,10 @@ class Region:
         return ""
 
     def _run(self, match: CachedGraph, arguments: Arguments) -> Any:
-        boundary, interpreter, program = self.owner.boundary, self.owner.interpreter, match.program
-        plan, inputs = boundary.plan, arguments.tensors
-        with Autocast(plan.device.type, None), _torch.plain_functions() if boundary.lenient else _NOTHING:
-            results = interpreter(program, inputs) if interpreter else program.run(*inputs)
+        calls, interpreter, built = self.owner.calls, self.owner.interpreter, match.built
+        plan, inputs = calls.plan, arguments.tensors
+        with Autocast(plan.device.type, None), _torch.plain_functions() if calls.lenient else _NOTHING:
+            results = interpreter(built, inputs) if interpreter else built.lowered.run(*inputs)
         if self.path and plan.low is not None and plan.full and not plan.kept:
             results = cast_floats(results, torch.float32, plan.low)  # The eager code around expects it.
         return match.output(results, arguments)
@@ -151,7 +148,7 @@ class Region:
         if graphs is None or graphs.snapshot.changed():
             with self.lock:
                 if graphs is self.graphs or self.graphs is None:
-                    self.graphs = GraphCache(self.module, self.path)
+                    self.graphs = GraphCache(self.module, self.path, graphs.snapshot.code if graphs else ())
                     self.quick_changes = self.quick_changes + 1 if self.steady_calls < _STEADY_CALLS else 0
                     self.steady_calls = 0
                 graphs = self.graphs
@@ -169,25 +166,25 @@ class Region:
         if isinstance(found, str):
             return self._refuse(found) if arguments.has_values else found
         if len(graphs.entries) > count:
-            self._record(found.program)
-        if plan.budget is not None and found.program.error > plan.budget:
+            self._record(found.built)
+        if plan.budget is not None and found.built.error > plan.budget:
             if self.owner.plan.budget is not None:
-                self.owner.turn_to_fp32(found.program.error)
+                self.owner.turn_to_fp32(found.built.error)
             self.graphs = None
             return self._find(arguments)
         return found
 
     def _refuse(self, reason: str) -> str:
-        if self.owner.example is not None and not self.programs:
+        if self.owner.example is not None and not (self.graphs and self.graphs.entries):
             self.owner.split[self.path] = reason
             self.owner.attach_children(self.path, self.module)
         return reason
 
-    def _record(self, program: Program) -> None:
+    def _record(self, built: BuiltGraph) -> None:
         self.report.graphs += 1
         records: list[tuple[list[Any], list[Any]]] = [
-            (self.report.passes, program.passes),
-            (self.report.left, program.left),
+            (self.report.passes, built.passes),
+            (self.report.left, built.left),
         ]
         for known, new in records:
             known.extend((Counter(new) - Counter(known)).elements())
