@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python>=3.11
+  - llvmlite>=0.50
   - pytorch-cpu>=2.11
   - pip
   - pip:

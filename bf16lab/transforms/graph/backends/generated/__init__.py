@@ -1,0 +1,1 @@
+"""The back end that runs a graph on generated kernels."""

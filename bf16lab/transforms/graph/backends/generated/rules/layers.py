@@ -1,0 +1,192 @@
+"""Linears and convs with constant weights. Images are kept channels-last."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from bf16lab.kernels.kernel import Contraction, Window
+from bf16lab.kernels.sizes import ceil_divide
+from bf16lab.kernels.terms import RESULT, Term
+from bf16lab.kernels.views import DType, View, memory_order
+from bf16lab.transforms.graph import ops
+from bf16lab.transforms.graph.backends.generated.builder import Builder, require
+from bf16lab.transforms.graph.backends.generated.rules.pointwise import activate
+from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
+
+#: A conv with fewer input channels than this reads a whole line of its window as one tap, where it can.
+_FEW_CHANNELS = 16
+
+
+def _weight(node: Node) -> Tensor:
+    require(is_constant(node))
+    weight: Tensor = evaluate(node, {})
+    require(weight.dtype == torch.float32 and weight.layout == torch.strided and weight.numel())
+    return weight
+
+
+def _operand_dtype(builder: Builder) -> DType:
+    return "bf16" if builder.low else "fp32"
+
+
+def _epilogue(
+    builder: Builder, bias: Any, residual: View | None, activation: ops.Activation | None
+) -> tuple[Term, DType, tuple[str, ...]]:
+    """The term that follows the sums, the dtype that it is stored in, and the words for it."""
+    term = RESULT if bias is None else RESULT + builder.floats(bias)
+    dtype, operations = _operand_dtype(builder), builder.origin.operations
+    if residual is not None:
+        term, dtype, operations = term + residual, builder.result_dtype([residual]), (*operations, "add")
+    if activation is not None:
+        term, operations = activate(term, activation), (*operations, activation[0])
+    return term, dtype, operations
+
+
+def _linear(
+    builder: Builder, x: Any, weight_node: Node, bias: Any, residual: Any = None, activation: Any = None
+) -> View:
+    weight, source = _weight(weight_node), builder.floats(x)
+    order = [*memory_order(source.strides[:-1]), source.rank - 1]
+    layer = Contraction(weight.shape[1], weight.shape[0], builder.low)
+    term, dtype, operations = _epilogue(builder, bias, residual and builder.floats(residual), activation)
+    result = builder.allocate(dtype, [*source.shape[:-1], layer.columns], order)
+    rows = builder.with_adjacent_rows(source, _operand_dtype(builder))
+    operands = rows.permuted(order), builder.constants.packed(weight_node, weight, layer)
+    term = term.with_loads(lambda view: view.expanded(result.shape).permuted(order))
+    builder.emit(result.permuted(order), term, layer, operands, operations)
+    return result
+
+
+def pixels(image: View) -> View:
+    """(batch, channels, [height,] width) as (batch, height, width, channels)."""
+    return (image if image.rank == 4 else image.unsqueezed(2)).permuted([0, 2, 3, 1])
+
+
+def allocate_image(builder: Builder, dtype: DType) -> View:
+    """This node's result, channels-last."""
+    shape = builder.traced_shape()
+    require(len(shape) in (3, 4))
+    return builder.allocate(dtype, shape, [0, *range(2, len(shape)), 1])
+
+
+def pair(values: Sequence[int], rank: int, missing: int) -> tuple[int, int]:
+    """A setting for each of `rank` axes, or one for all, as (vertical, horizontal)."""
+    require(all(isinstance(value, int) for value in values))
+    return (values[0] if rank == 2 else missing), values[-1]
+
+
+def _convolve(
+    builder: Builder,
+    image: View,
+    weight: tuple[Node, Tensor, Hashable],
+    groups: int,
+    window: Window,
+    result: View,
+    term: Term,
+    operations: tuple[str, ...],
+) -> None:
+    """`weight` has the constant, the part of it that is used, and a key for that part. Images are pixels."""
+    node, kernel, part = weight
+    image = builder.with_adjacent_rows(image, _operand_dtype(builder))
+    columns, depth, height, width = kernel.shape
+    layer = Contraction(depth, columns, builder.low, groups, window)
+    whole_lines = (
+        groups == 1 and window.padding[1] == 0 and window.dilation[1] == 1 and image.strides[2] == depth
+    )
+    inside = all(window.size[axis] == 1 and window.padding[axis] == 0 for axis in (0, 1)) and part is None
+    if inside:
+        for dim in (1, 2):
+            image = image.sliced(dim, 0, result.shape[dim], window.stride[dim - 1])
+        layer = replace(layer, window=None)
+    elif whole_lines and depth < _FEW_CHANNELS and part is None:
+        image = image.restrided(
+            [*image.shape[:2], image.shape[2] - (width - 1), width * depth], [*image.strides[:3], 1]
+        )
+        kernel, part = kernel.permute(0, 3, 1, 2).flatten(1, 2), "lines"
+        layer = replace(layer, depth=width * depth, window=replace(window, size=(height, 1)))
+    builder.emit(
+        result, term, layer, (image, builder.constants.packed(node, kernel, layer, part)), operations
+    )
+
+
+def _conv(
+    builder: Builder,
+    x: Any,
+    weight_node: Node,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    residual: Any = None,
+    activation: Any = None,
+) -> View:
+    rank = len(stride)
+    require(rank <= 2)
+    weight = _weight(weight_node)
+    weight = weight if rank == 2 else weight.unsqueeze(2)
+    window = Window(
+        pair(weight.shape[2:], 2, 1), pair(stride, rank, 1), pair(padding, rank, 0), pair(dilation, rank, 1)
+    )
+    term, dtype, operations = _epilogue(
+        builder, bias, residual and pixels(builder.floats(residual)), activation
+    )
+    result = allocate_image(builder, dtype)
+    image = pixels(builder.floats(x))
+    _convolve(builder, image, (weight_node, weight, None), groups, window, pixels(result), term, operations)
+    return result
+
+
+def _transposed_conv(
+    builder: Builder,
+    x: Any,
+    weight_node: Node,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    _output_padding: Sequence[int],
+    groups: int,
+    dilation: Sequence[int],
+) -> View:
+    """The output pixels that are a stride apart meet the same taps, so each such set is a plain conv."""
+    weight, source = _weight(weight_node), builder.floats(x)
+    rank = weight.ndim - 2
+    require(source.rank == weight.ndim)
+    weight = weight if rank == 2 else weight.unsqueeze(2)
+    weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    strides, paddings, dilations = pair(stride, rank, 1), pair(padding, rank, 0), pair(dilation, rank, 1)
+    require(
+        all(
+            strides[axis] <= weight.shape[2 + axis] and 1 in (strides[axis], dilations[axis])
+            for axis in (0, 1)
+        )
+    )
+    term, dtype, operations = _epilogue(builder, bias, None, None)
+    result = allocate_image(builder, dtype)
+    for phases in product(*map(range, strides)):
+        target, kernel, before = pixels(result), weight, []
+        for axis, (phase, step) in enumerate(zip(phases, strides, strict=True)):
+            skipped, first_tap = divmod(phase + paddings[axis], step)
+            taps = list(range(first_tap, weight.shape[2 + axis], step))[::-1]
+            kernel = kernel.index_select(2 + axis, torch.tensor(taps, device="cpu"))
+            before.append((len(taps) - 1) * dilations[axis] - skipped)
+            target = target.sliced(1 + axis, phase, ceil_divide(target.shape[1 + axis] - phase, step), step)
+        if 0 not in target.shape:
+            window = Window(pair(kernel.shape[2:], 2, 1), (1, 1), pair(before, 2, 0), dilations)
+            part = phases, strides, paddings, groups
+            _convolve(
+                builder, pixels(source), (weight_node, kernel, part), groups, window, target, term, operations
+            )
+    return result
+
+
+RULES: dict[Any, Callable[..., Any]] = {
+    ops.linear: _linear,
+    ops.conv: _conv,
+    aten.conv_transpose1d: _transposed_conv,
+    aten.conv_transpose2d: _transposed_conv,
+}
