@@ -1,7 +1,7 @@
 """Linears and convs: blocks of rows times panels of packed weights, each tile followed by the epilogue."""
 
 from bf16lab.kernels.code import CACHE_LINE, KernelCode
-from bf16lab.kernels.epilogue import sums_at, write_row
+from bf16lab.kernels.epilogue import prefetch_row, sums_at, write_row
 from bf16lab.kernels.ir import Value
 from bf16lab.kernels.kernel import Contraction, Kernel, Window
 from bf16lab.kernels.packing import Panels, plan_panels
@@ -15,6 +15,9 @@ from bf16lab.kernels.views import collapse
 _CACHED_BYTES, _FEW_ROWS, _MANY_ROWS = 384 << 10, 48, 264
 #: A longer panel is used in parts, so that one part and the next fit in the cache together.
 _PART_BYTES = 192 << 10
+
+
+PF = True
 
 
 def block_rows(panels: Panels) -> int:
@@ -149,6 +152,8 @@ class _Writer:
                     + within // tile.height * ahead_step * (tile.taps * panels.steps // self.parts),
                     ahead_step=ahead_step,
                 )
+                with code.when(is_last), code.loop(0, rows if PF else 0) as line:
+                    prefetch_row(code, self.kernel, row + line, first_column, panels.width)
                 multiply(code, tile, self.rows, rows, arguments)
                 with code.when(is_last), code.loop(0, rows) as line:
                     source = sums_at(code, sums + line * self.pitch + skipped * STEP)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from bf16lab.kernels import vectors
-from bf16lab.kernels.code import KernelCode
+from bf16lab.kernels.code import CACHE_LINE, KernelCode
 from bf16lab.kernels.formulas import FORMULAS, maximum
 from bf16lab.kernels.ir import Value, Variable
 from bf16lab.kernels.kernel import Kernel
 from bf16lab.kernels.sizes import Symbolic
 from bf16lab.kernels.terms import REDUCTIONS, RESULT, Term
 from bf16lab.kernels.vectors import Count
-from bf16lab.kernels.views import collapse
+from bf16lab.kernels.views import View, collapse
 
 #: Gives the primitive's result for the vector that starts at a column, counted from the part's first.
 Source: TypeAlias = Callable[[Value, Count], Value]
@@ -33,6 +33,24 @@ def write_row(
     _Row(code, kernel, row, first, length, source).write()
 
 
+def prefetch_row(code: KernelCode, kernel: Kernel, row: Value, first: Value, length: int) -> None:
+    """Ask for the memory that `write_row` will use, apart from what all rows share."""
+    for view, start in _starts(code, kernel, row, first).items():
+        if view.strides[-1] == 1 and any(stride != 0 for stride in view.strides[:-1]):
+            for offset in range(0, length * view.itemsize, CACHE_LINE):
+                code.prefetch(start + offset)
+
+
+def _starts(code: KernelCode, kernel: Kernel, row: Value, first: Value) -> dict[View, Value]:
+    views = [*kernel.loads, *kernel.writes]
+    shape, strides = collapse(kernel.shape[:-1], [view.strides[:-1] for view in views])
+    coordinates = [*code.coordinates(row, shape), first]
+    return {
+        view: code.address(view, coordinates, [*outer, view.strides[-1]])
+        for view, outer in zip(views, strides, strict=True)
+    }
+
+
 def sums_at(code: KernelCode, sums: Value) -> Source:
     """The source that reads FP32 scratch memory, which is padded to whole vectors."""
     return lambda start, _: vectors.load(code, sums, "fp32", start, None)
@@ -49,13 +67,7 @@ class _Row:
         source: Source | None,
     ) -> None:
         self.code, self.kernel, self.length, self.source = code, kernel, length, source
-        views = [*kernel.loads, *kernel.writes]
-        shape, strides = collapse(kernel.shape[:-1], [view.strides[:-1] for view in views])
-        coordinates = [*code.coordinates(row, shape), first]
-        self.starts = {
-            view: code.address(view, coordinates, [*outer, view.strides[-1]])
-            for view, outer in zip(views, strides, strict=True)
-        }
+        self.starts = _starts(code, kernel, row, first)
         #: The terms that are the same all along the row, computed once.
         self.uniform: dict[Term, Value] = {}
 

@@ -157,7 +157,7 @@ class Value:
         return empty.with_lane(0, self).shuffle([0] * lanes)
 
     def load(self, kind: Type = INT) -> "Value":
-        return self.function.value(kind, f"load {kind}, {self}, align 1")
+        return self.function.effect(kind, f"load {kind}, {self}, align 1")
 
     def store(self, value: Scalar) -> None:
         self.function.emit(f"store {self.function.constant(value)}, {self}, align 1")
@@ -186,6 +186,8 @@ class Function:
         self.parameters = [Value(self, kind, f"%p{index}") for index, kind in enumerate(parameters)]
         self._slots: list[str] = []
         self._lines: list[str] = []
+        #: What every path to the current line has computed.
+        self._computed: dict[str, Value] = {}
 
     def __str__(self) -> str:
         attributes = 'noinline nounwind "min-legal-vector-width"="512"'
@@ -195,10 +197,17 @@ class Function:
     def emit(self, line: str) -> None:
         self._lines.append(line)
 
-    def value(self, kind: Type, instruction: str) -> Value:
+    def effect(self, kind: Type, instruction: str) -> Value:
+        """The result of an instruction that reads or writes memory."""
         result = Value(self, kind, f"%v{len(self._lines)}")
         self.emit(f"{result.text} = {instruction}")
         return result
+
+    def value(self, kind: Type, instruction: str) -> Value:
+        """The result of an instruction that depends on its operands alone. It is not computed twice."""
+        if instruction not in self._computed:
+            self._computed[instruction] = self.effect(kind, instruction)
+        return self._computed[instruction]
 
     def constant(self, number: Scalar, kind: Type = INT) -> Value:
         """A number as a value of `kind`. A value stays as it is."""
@@ -225,7 +234,7 @@ class Function:
         target = f"@{callee}" if isinstance(callee, str) else callee.text
         instruction = f"call {result} {target}({', '.join(map(str, values))})"
         if result != VOID:
-            return self.value(result, instruction)
+            return self.effect(result, instruction)
         self.emit(instruction)
         return Value(self, VOID, "")
 
@@ -233,7 +242,9 @@ class Function:
     def when(self, condition: Value) -> Iterator[None]:
         label = f"if{len(self._lines)}"
         self.emit(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+        before = dict(self._computed)
         yield
+        self._computed = before
         self.emit(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager

@@ -43,6 +43,11 @@ def _with_long_rows(kernel: Kernel) -> Kernel:
     )
 
 
+def _prefetch_row(code: KernelCode, table: View, address: Value) -> None:
+    for offset in range(0, min(estimate(table.shape[1]) * table.itemsize, _BYTES_AHEAD), CACHE_LINE):
+        code.prefetch(address + offset)
+
+
 def _lookup(code: KernelCode, kernel: Kernel, _: Lookup, row: Value, first: Value) -> Source:
     table, *per_row = kernel.operands
     table_rows = code.size(table.shape[0])
@@ -55,8 +60,7 @@ def _lookup(code: KernelCode, kernel: Kernel, _: Lookup, row: Value, first: Valu
         return code.address(table, [valid.select(start + index, 0), first]), valid
 
     later, _valid = table_row((row + _ROWS_AHEAD).at_most(code.size(product(kernel.shape[:-1]) - 1)))
-    for offset in range(0, min(estimate(table.shape[1]) * table.itemsize, _BYTES_AHEAD), CACHE_LINE):
-        code.prefetch(later + offset)
+    _prefetch_row(code, table, later)
     address, valid = table_row(row)
     code.require(valid)
     return lambda start, count: vectors.load(code, address, table.dtype, start, count, table.strides[1])
@@ -74,6 +78,9 @@ def _bags(code: KernelCode, kernel: Kernel, bags: Bags, bag: Value, first: Value
     ordered = (begin >= 0) & (begin <= end) & (end <= total_ids) & ((bag > 0) | begin.equals(0))
     code.require(ordered)
     end = ordered.select(end, begin)
+    with code.loop(begin, end) as position:
+        later = index(ids, (position + _ROWS_AHEAD).at_most(total_ids - 1))
+        _prefetch_row(code, table, code.address(table, [later, first]))
     combine, neutral = COMBINE["row_max" if bags.mode == "max" else "row_sum"]
 
     def pooled(start: Value, count: Count) -> Value:

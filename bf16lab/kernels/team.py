@@ -92,14 +92,14 @@ def _external(function: Function, name: str) -> Value:
 
 
 def _write_barrier(function: Function, counter: Value, target: Value) -> None:
-    function.value(INT, f"atomicrmw add {counter}, i64 1 acq_rel")
+    function.effect(INT, f"atomicrmw add {counter}, i64 1 acq_rel")
     spins = Variable(function.constant(0))
     with function.repeat() as waiting:
         function.call("llvm.x86.sse2.pause", VOID)
         spins.set(spins.get() + 1)
         with function.when(spins.get() > _SPINS):
             function.call(_external(function, "sched_yield"), _INT32)
-        waiting.set(function.value(INT, f"load atomic i64, {counter} acquire, align 8") < target)
+        waiting.set(function.effect(INT, f"load atomic i64, {counter} acquire, align 8") < target)
 
 
 def _write_steps(function: Function) -> None:

@@ -79,6 +79,9 @@ def run_guarded(fast, inputs, at_end=True):
         for name, value in program.constants.items()
     }
     conform = Layout.conform
+    # A fully cast model gets its inputs in BF16.
+    rounded = [name in buffers and buffers[name].dtype == "bf16" for name in program.inputs]
+    inputs = [x.bfloat16() if low else x for x, low in zip(inputs, rounded, strict=True)]
     with pytest.MonkeyPatch.context() as patch:
         guard_allocations(patch, at_end)
         patch.setattr(

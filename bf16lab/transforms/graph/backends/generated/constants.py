@@ -97,4 +97,4 @@ class Constants:
             pack_weight(weight, panels, packed)
             return packed.view(torch.int32)
 
-        return self._view(("packed", panels, part, self.key(node)), pack)
+        return self._view(("packed", panels, layer.groups, part, self.key(node)), pack)

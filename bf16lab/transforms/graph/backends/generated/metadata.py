@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from bf16lab.transforms.graph import nodes
@@ -10,7 +11,11 @@ from bf16lab.transforms.graph import nodes
 
 def traced(node: Any) -> Any:
     """The fake tensor or symbolic number that stood for the node. None for some that a pass inserted."""
-    return nodes.traced(node)
+    fake = nodes.traced(node)
+    if fake is None and nodes.calls(node, nodes.aten.stack) and not nodes.is_constant(node):
+        fakes = [nodes.traced(part) for part in nodes.operands(node)[0]]
+        return None if any(part is None for part in fakes) else torch.stack(fakes, *nodes.operands(node)[1:])
+    return fake
 
 
 def module_of(node: Node) -> str:

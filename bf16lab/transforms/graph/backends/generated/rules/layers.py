@@ -1,6 +1,6 @@
 """Linears and convs with constant weights. Images are kept channels-last."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -15,6 +15,7 @@ from bf16lab.kernels.terms import RESULT, Term
 from bf16lab.kernels.views import DType, View, memory_order
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.backends.generated.builder import Builder, require
+from bf16lab.transforms.graph.backends.generated.rules.moves import padded
 from bf16lab.transforms.graph.backends.generated.rules.pointwise import activate
 from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
 
@@ -79,37 +80,32 @@ def pair(values: Sequence[int], rank: int, missing: int) -> tuple[int, int]:
     return (values[0] if rank == 2 else missing), values[-1]
 
 
-def _convolve(
-    builder: Builder,
-    image: View,
-    weight: tuple[Node, Tensor, Hashable],
-    groups: int,
-    window: Window,
-    result: View,
-    term: Term,
-    operations: tuple[str, ...],
-) -> None:
-    """`weight` has the constant, the part of it that is used, and a key for that part. Images are pixels."""
-    node, kernel, part = weight
-    image = builder.with_adjacent_rows(image, _operand_dtype(builder))
-    columns, depth, height, width = kernel.shape
-    layer = Contraction(depth, columns, builder.low, groups, window)
-    whole_lines = (
-        groups == 1 and window.padding[1] == 0 and window.dilation[1] == 1 and image.strides[2] == depth
-    )
-    inside = all(window.size[axis] == 1 and window.padding[axis] == 0 for axis in (0, 1)) and part is None
-    if inside:
-        for dim in (1, 2):
-            image = image.sliced(dim, 0, result.shape[dim], window.stride[dim - 1])
-        layer = replace(layer, window=None)
-    elif whole_lines and depth < _FEW_CHANNELS and part is None:
-        image = image.restrided(
-            [*image.shape[:2], image.shape[2] - (width - 1), width * depth], [*image.strides[:3], 1]
-        )
-        kernel, part = kernel.permute(0, 3, 1, 2).flatten(1, 2), "lines"
-        layer = replace(layer, depth=width * depth, window=replace(window, size=(height, 1)))
-    builder.emit(
-        result, term, layer, (image, builder.constants.packed(node, kernel, layer, part)), operations
+def _quickest_form(
+    builder: Builder, layer: Contraction, image: View, weight: Tensor
+) -> tuple[Contraction, View, Tensor]:
+    """A conv that gives the same result sooner: the layer, its input as pixels, and its weight."""
+    window, dtype = layer.window, _operand_dtype(builder)
+    assert window is not None
+    if window.size == (1, 1) and window.padding == (0, 0):
+        image = builder.with_adjacent_rows(image, dtype)
+        for dim, stride in enumerate(window.stride, 1):
+            image = image.sliced(dim, 0, ceil_divide(image.shape[dim], stride), stride)
+        return replace(layer, window=None), image, weight
+    if layer.groups > 1 or layer.depth >= _FEW_CHANNELS or window.dilation[1] > 1:
+        return layer, builder.with_adjacent_rows(image, dtype), weight
+    # The pixels of one line of the window lie side by side, and can be read as the channels of one tap.
+    (height, width), (above, beside) = window.size, window.padding
+    if beside:
+        image = padded(builder, image, [0, 0, beside, beside], 0, dtype, range(4))
+    elif image.dtype != dtype or image.strides[2:] != (layer.depth, min(layer.depth - 1, 1)):
+        image = builder.copy(image, dtype)
+    shape = [*image.shape[:2], image.shape[2] - (width - 1), width * layer.depth]
+    lines = image.restrided(shape, [*image.strides[:2], layer.depth, 1])
+    window = replace(window, size=(height, 1), padding=(above, 0))
+    return (
+        replace(layer, depth=width * layer.depth, window=window),
+        lines,
+        weight.permute(0, 3, 1, 2).flatten(1, 2),
     )
 
 
@@ -136,8 +132,10 @@ def _conv(
         builder, bias, residual and pixels(builder.floats(residual)), activation
     )
     result = allocate_image(builder, dtype)
-    image = pixels(builder.floats(x))
-    _convolve(builder, image, (weight_node, weight, None), groups, window, pixels(result), term, operations)
+    layer = Contraction(weight.shape[1], weight.shape[0], builder.low, groups, window)
+    layer, image, weight = _quickest_form(builder, layer, pixels(builder.floats(x)), weight)
+    operands = image, builder.constants.packed(weight_node, weight, layer)
+    builder.emit(pixels(result), term, layer, operands, operations)
     return result
 
 
@@ -167,6 +165,7 @@ def _transposed_conv(
     )
     term, dtype, operations = _epilogue(builder, bias, None, None)
     result = allocate_image(builder, dtype)
+    image = builder.with_adjacent_rows(pixels(source), _operand_dtype(builder))
     for phases in product(*map(range, strides)):
         target, kernel, before = pixels(result), weight, []
         for axis, (phase, step) in enumerate(zip(phases, strides, strict=True)):
@@ -177,10 +176,9 @@ def _transposed_conv(
             target = target.sliced(1 + axis, phase, ceil_divide(target.shape[1 + axis] - phase, step), step)
         if 0 not in target.shape:
             window = Window(pair(kernel.shape[2:], 2, 1), (1, 1), pair(before, 2, 0), dilations)
-            part = phases, strides, paddings, groups
-            _convolve(
-                builder, pixels(source), (weight_node, kernel, part), groups, window, target, term, operations
-            )
+            layer = Contraction(kernel.shape[1], kernel.shape[0], builder.low, groups, window)
+            packed = builder.constants.packed(weight_node, kernel, layer, (phases, strides, paddings))
+            builder.emit(target, term, layer, (image, packed), operations)
     return result
 
 

@@ -9,7 +9,7 @@ import torch
 
 from bf16lab.kernels.sizes import Size, derived, product
 from bf16lab.kernels.terms import as_term
-from bf16lab.kernels.views import View, memory_order
+from bf16lab.kernels.views import DType, View, memory_order
 from bf16lab.transforms.graph.backends.generated import metadata
 from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
 from bf16lab.transforms.graph.nodes import DROPOUTS, aten
@@ -123,19 +123,30 @@ def _stack(builder: Builder, parts: Sequence[Any], dim: int) -> View:
     return _joined(builder, [builder.floats(part).unsqueezed(dim) for part in parts], dim)
 
 
-def _pad(builder: Builder, x: Any, amounts: Sequence[Any], mode: str, value: Any) -> View:
-    require(mode == "constant" and all(isinstance(amount, int) and amount >= 0 for amount in amounts))
-    view, filling = builder.floats(x), builder.number(value or 0)
-    fits = isinstance(filling, (int, float)) and abs(filling) <= torch.finfo(torch.bfloat16).max
-    dtype = builder.result_dtype([view]) if fits else "fp32"
-    inside = result = builder.allocate(dtype, builder.traced_shape(), memory_order(view.strides))
-    for dim, before, after in zip(reversed(range(view.rank)), amounts[::2], amounts[1::2], strict=False):
+def padded(
+    builder: Builder, view: View, amounts: Sequence[int], filling: float, dtype: DType, order: Sequence[int]
+) -> View:
+    """A copy with borders. `amounts` is as for `F.pad`: before and after each dimension, from the last."""
+    borders = list(zip(reversed(range(view.rank)), amounts[::2], amounts[1::2], strict=False))
+    shape = list(view.shape)
+    for dim, before, after in borders:
+        shape[dim] = shape[dim] + before + after
+    inside = result = builder.allocate(dtype, shape, order)
+    for dim, before, after in borders:
         for start, length in ((0, before), (before + view.shape[dim], after)):
             if length:
-                builder.assign(inside.sliced(dim, start, length), filling)
+                builder.assign(inside.sliced(dim, start, length), filling, ("pad",))
         inside = inside.sliced(dim, before, view.shape[dim])
-    builder.assign(inside, view)
+    builder.assign(inside, view, ())
     return result
+
+
+def _pad(builder: Builder, x: Any, amounts: Sequence[Any], mode: str, value: Any) -> View:
+    require(mode == "constant" and all(isinstance(amount, int) and amount >= 0 for amount in amounts))
+    view, filling = builder.floats(x), value or 0
+    require(isinstance(filling, (int, float)))
+    dtype = builder.result_dtype([view]) if abs(filling) <= torch.finfo(torch.bfloat16).max else "fp32"
+    return padded(builder, view, amounts, filling, dtype, memory_order(view.strides))
 
 
 def _upsample_nearest(builder: Builder, x: Any, size: Any, factors: Any) -> View:
