@@ -30,7 +30,7 @@ class _Writer:
         self.scores = BlockProduct(code, rows, self.width, self.length, attention.low)
         #: Its left rows are the weights of the softmax, before they are divided by their sum.
         self.mixture = BlockProduct(code, rows, self.length, value_width, attention.low)
-        self.reciprocals = code.scratch(BLOCK_ROWS * code.lanes * STEP)
+        self.statistics = code.scratch(BLOCK_ROWS * code.lanes * STEP)
 
     def write(self) -> None:
         code, scores, mixture = self.code, self.scores, self.mixture
@@ -43,7 +43,7 @@ class _Writer:
             shared = [sample, head * code.size(self.keys.shape[1]) // code.size(heads)]
             scores.pack_right(self.keys.permuted([0, 1, 3, 2]), code.address(self.keys, shared))
             mixture.pack_right(self.values, code.address(self.values, shared))
-            scores.copy_left(self.queries, code.address(self.queries, [sample, head, first_row]), count)
+            scores.take_left(self.queries, code.address(self.queries, [sample, head, first_row]), count)
             seen = vectors.length_of(code, self.length)
             if self.attention.causal:
                 seen = (first_row + count).at_most(seen)
@@ -53,6 +53,7 @@ class _Writer:
                 self._mask_scores(row, [sample, head, first_row + row], seen)
             with code.loop(0, count) as row:
                 self._weigh_scores(row, seen)
+            mixture.use_own_left()
             mixture.multiply(count, code.constant(seen), code.size(value_width))
             with code.loop(0, count) as row:
                 sums, reciprocal = mixture.sums(row), self._statistic(row).load(code.floats)
@@ -67,7 +68,7 @@ class _Writer:
 
     def _statistic(self, row: Value) -> Value:
         """Where a row's highest score is kept, and later the reciprocal of its weights' sum."""
-        return self.reciprocals + row * (self.code.lanes * STEP)
+        return self.statistics + row * (self.code.lanes * STEP)
 
     def _mask_scores(self, row: Value, coordinates: list[Value], seen: Value | int) -> None:
         """Scale and mask a row of scores in place, up to the end of a vector, and find the highest."""

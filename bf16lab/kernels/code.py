@@ -44,6 +44,8 @@ class Code(Function):
         module.functions.append(self)
         self.module, self.isa, self.lanes = module, module.isa, module.isa.lanes
         self.floats, self.words = Type("float", self.lanes), Type("i32", self.lanes)
+        #: The BF16 vector that each FP32 one was widened from, so that a mere copy rounds nothing.
+        self.before_widening: dict[Value, Value] = {}
 
     def vector(self, number: float) -> Value:
         return self.constant(number, self.floats)

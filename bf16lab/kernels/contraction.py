@@ -15,9 +15,8 @@ from bf16lab.kernels.views import collapse
 _CACHED_BYTES, _FEW_ROWS, _MANY_ROWS = 384 << 10, 48, 264
 #: A longer panel is used in parts, so that one part and the next fit in the cache together.
 _PART_BYTES = 192 << 10
-
-
-PF = True
+#: A tile of this many steps takes long enough to fetch its epilogue's memory meanwhile.
+_LONG_TILE = 256
 
 
 def block_rows(panels: Panels) -> int:
@@ -152,8 +151,9 @@ class _Writer:
                     + within // tile.height * ahead_step * (tile.taps * panels.steps // self.parts),
                     ahead_step=ahead_step,
                 )
-                with code.when(is_last), code.loop(0, rows if PF else 0) as line:
-                    prefetch_row(code, self.kernel, row + line, first_column, panels.width)
+                if tile.taps * panels.steps >= _LONG_TILE:
+                    with code.when(is_last), code.loop(0, rows) as line:
+                        prefetch_row(code, self.kernel, row + line, first_column, panels.width)
                 multiply(code, tile, self.rows, rows, arguments)
                 with code.when(is_last), code.loop(0, rows) as line:
                     source = sums_at(code, sums + line * self.pitch + skipped * STEP)

@@ -34,8 +34,6 @@ class BlockProduct:
         self._panels = code.scratch(self.panel_bytes * ceil_divide(columns, self.width))
         self._table = code.scratch(BLOCK_ROWS * WORD)
         self._packed = Variable(code.constant(0, POINTER))
-        with code.loop(0, BLOCK_ROWS) as row:
-            (self._table + row * WORD).store(self.left(row))
 
     def left(self, row: Value) -> Value:
         return self._left + row * self.code.size(self.left_pitch)
@@ -43,20 +41,29 @@ class BlockProduct:
     def sums(self, row: Value) -> Value:
         return self._sums + row * self.code.size(self.sums_pitch)
 
-    def copy_left(self, view: View, start: Value, rows: Value) -> None:
-        """Fill the first `rows` left rows from the last two dimensions of `view`. Half a word is padded with zero."""
-        code = self.code
+    def take_left(self, view: View, start: Value, rows: Value) -> None:
+        """Make `rows` rows of `view`, from `start` on, the left ones. If need be they are copied, and padded."""
+        code, pitch = self.code, self.code.size(view.strides[-2] * view.itemsize)
+        whole_vectors = round_up(self.depth, code.lanes * self.per_word) == self.depth
+        if whole_vectors and view.dtype == self.dtype and view.strides[-1] == 1:
+            with code.loop(0, BLOCK_ROWS) as row:
+                (self._table + row * WORD).store(start + row.at_most(rows - 1) * pitch)
+            return
+        self.use_own_left()
         with code.loop(0, rows) as row:
-            source, target = start + row * code.size(view.strides[-2] * view.itemsize), self.left(row)
 
             def copy(first: Value, count: Count) -> None:
-                vector = vectors.load(code, source, view.dtype, first, count, view.strides[-1])
-                vectors.store(code, vector, target, self.dtype, first, None)
+                vector = vectors.load(code, start + row * pitch, view.dtype, first, count, view.strides[-1])
+                vectors.store(code, vector, self.left(row), self.dtype, first, None)
 
             vectors.each_vector(code, vectors.length_of(code, self.depth), copy, unroll=4)
 
+    def use_own_left(self) -> None:
+        with self.code.loop(0, BLOCK_ROWS) as row:
+            (self._table + row * WORD).store(self.left(row))
+
     def pack_right(self, view: View, start: Value) -> None:
-        """Pack the last two dimensions of `view`, unless they are packed already. This overwrites the left rows."""
+        """Pack the last two dimensions of `view`, unless they are packed already. The left rows are lost."""
         with self.code.when(start.differs(self._packed.get())):
             self._packed.set(start)
             if view.strides[-2] == 1:
@@ -72,9 +79,9 @@ class BlockProduct:
         code, columns = self.code, self.code.size(self.columns)
         with code.loop(0, columns, code.lanes) as column:
             source = start + column * code.size(transposed.strides[0] * transposed.itemsize)
-            self.copy_left(transposed, source, (columns - column).at_most(code.lanes))
+            self.take_left(transposed, source, (columns - column).at_most(code.lanes))
             with code.loop(0, code.size(ceil_divide(self.depth, self.per_word)), code.lanes) as step:
-                square = self._left + step * STEP, code.size(self.left_pitch)
+                square = self._table, step * STEP
                 target = self._place(step, column), self.width * STEP
                 code.module.call_shared(code, _write_transpose, _write_transpose, *square, *target)
 
@@ -89,11 +96,11 @@ class BlockProduct:
 
                 words = load(row)
                 if self.per_word == 2:
-                    second = (row + 1 < depth).select(load((row + 1).at_most(depth - 1)), 0)
+                    halves = words, load((row + 1).at_most(depth - 1))
                     lower, upper = (
-                        vectors.narrow(code, half, "bf16").convert("zext", "i32") for half in (words, second)
+                        vectors.narrow(code, half, "bf16").convert("zext", "i32") for half in halves
                     )
-                    words = lower | (upper << 16)
+                    words = lower | (row + 1 < depth).select(upper << 16, 0)
                 self._place(row // self.per_word, column).store(words)
 
             vectors.each_vector(code, vectors.length_of(code, self.columns), pack, unroll=4)
@@ -119,9 +126,9 @@ class BlockProduct:
 
 def _write_transpose(code: Code) -> None:
     """A square of words, as wide as a vector. Each round interleaves the upper rows with the lower ones."""
-    source, source_pitch, target, target_pitch = code.parameters
+    table, shift, target, target_pitch = code.parameters
     half = code.lanes // 2
-    rows = [(source + source_pitch * row).load(code.words) for row in range(code.lanes)]
+    rows = [((table + row * WORD).load(POINTER) + shift).load(code.words) for row in range(code.lanes)]
     orders = [
         [first + lane // 2 + lane % 2 * code.lanes for lane in range(code.lanes)] for first in (0, half)
     ]
@@ -141,7 +148,7 @@ def write_matmul(code: KernelCode, kernel: Kernel) -> None:
         coordinates = code.coordinates(matrix, batch)
         count = (code.size(rows) - first_row).at_most(BLOCK_ROWS)
         block.pack_right(right, code.address(right, coordinates))
-        block.copy_left(left, code.address(left, [*coordinates, first_row]), count)
+        block.take_left(left, code.address(left, [*coordinates, first_row]), count)
         block.multiply(count, code.size(left.shape[-1]), code.size(columns))
         with code.loop(0, count) as row:
             flat_row, length = matrix * code.size(rows) + first_row + row, vectors.length_of(code, columns)

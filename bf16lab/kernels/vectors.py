@@ -46,9 +46,11 @@ def first_lanes(code: Code, count: Value | int) -> Value:
     return numbers < code.constant(count).convert("trunc", "i32").broadcast(code.lanes)
 
 
-def widen(raw: Value, dtype: DType) -> Value:
+def _widen(code: Code, raw: Value, dtype: DType) -> Value:
     if dtype == "bf16":
-        return (raw.convert("zext", "i32") << 16).convert("bitcast", "float")
+        wide = (raw.convert("zext", "i32") << 16).convert("bitcast", "float")
+        code.before_widening[wide] = raw
+        return wide
     if dtype == "bool":
         return raw.differs(0).convert("uitofp", "float")
     return raw if dtype == "fp32" else raw.convert("sitofp", "float")
@@ -61,6 +63,8 @@ def narrow(code: Code, vector: Value, dtype: DType) -> Value:
         return vector.differs(0).convert("zext", "i8")
     if dtype != "bf16":
         raise ValueError(f"Kernels do not store {dtype}.")
+    if vector in code.before_widening:
+        return code.before_widening[vector]
     if code.isa.native_bf16:
         rounded = code.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector.kind.of("bfloat"), vector)
         return rounded.convert("bitcast", "i16")
@@ -82,7 +86,7 @@ def gather(code: Code, address_of: Callable[[Value], Value], dtype: DType, count
         raw = raw.with_lane(lane, address_of(index).load(Type(ELEMENTS[dtype])))
     if isinstance(count, Value):
         raw = first_lanes(code, count).select(raw, 0)
-    return widen(raw, dtype)
+    return _widen(code, raw, dtype)
 
 
 def load(code: KernelCode, row: Value, dtype: DType, start: Value, count: Count, stride: Size = 1) -> Value:
@@ -90,14 +94,14 @@ def load(code: KernelCode, row: Value, dtype: DType, start: Value, count: Count,
     step = code.size(stride * ITEMSIZES[dtype])
     address, kind = row + start * step, code.floats.of(ELEMENTS[dtype])
     if stride == 0 and count is None:
-        return widen(row.load(Type(kind.element)).broadcast(code.lanes), dtype)
+        return _widen(code, row.load(Type(kind.element)).broadcast(code.lanes), dtype)
     if stride != 1:
         return gather(code, lambda lane: address + lane * step, dtype, count)
     if count is None:
-        return widen(address.load(kind), dtype)
+        return _widen(code, address.load(kind), dtype)
     alignment, mask, zeros = code.constant(1, Type("i32")), first_lanes(code, count), code.constant(0, kind)
-    return widen(
-        code.call(f"llvm.masked.load.{kind.suffix}.p0", kind, address, alignment, mask, zeros), dtype
+    return _widen(
+        code, code.call(f"llvm.masked.load.{kind.suffix}.p0", kind, address, alignment, mask, zeros), dtype
     )
 
 

@@ -104,12 +104,13 @@ def test_nan_and_inf_reach_only_their_own_rows_and_groups(isa, low):
 @every_isa
 @both_precisions
 def test_matmuls_at_any_strides(isa, low):
-    kernels, pairs = Kernels(isa), []
+    kernels, pairs, dtype = Kernels(isa), [], torch.bfloat16 if low else torch.float32
     for left, right in [
         (exact(3, 27, 35), exact(3, 27, 35).mT),
         (exact(2, 101, 7).bfloat16(), exact(2, 7, 70).bfloat16()),
         (exact(1, 19, 5).mT, exact(1, 19, 6)[..., ::2]),
         (exact(2, 1, 1), exact(2, 1, 1)),
+        (exact(2, 27, 64).to(dtype), exact(2, 19, 64).to(dtype).mT),  # These are read where they lie.
     ]:
         expected = left.double() @ right.double()
         operands = kernels.view(left), kernels.view(right)

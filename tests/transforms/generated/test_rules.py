@@ -135,12 +135,17 @@ def products():
 
 
 def lookups():
-    def forward(self, dense, ids, offsets):
+    def forward(self, dense, ids, words, offsets):
         features = torch.stack([dense, *(table(ids[:, index]) for index, table in enumerate(self.tables))], 1)
         rows, columns = torch.tril_indices(3, 3, -1)
         pairs = torch.bmm(features, features.transpose(1, 2))[:, rows, columns]
-        bags = [bag(ids[index], offsets) for index, bag in enumerate(self.bags)]
-        return self.top(torch.cat([dense, pairs], 1)), self.tables[0](ids), torch.stack(bags[:2], 1), bags[2]
+        bags = [bag(words[index], offsets) for index, bag in enumerate(self.bags)]
+        return (
+            self.top(torch.cat([dense, pairs], 1)),
+            self.tables[0](words),
+            torch.stack(bags[:2], 1),
+            bags[2],
+        )
 
     model = Function(
         forward,
@@ -150,7 +155,8 @@ def lookups():
     )
     return model, lambda batch, size: (
         torch.randn(batch + 1, 10),
-        torch.randint(7, (batch + 1, size)),
+        torch.randint(7, (batch + 1, 2)),
+        torch.randint(7, (3, size)),
         torch.tensor([0, 2, 2]),
     )
 

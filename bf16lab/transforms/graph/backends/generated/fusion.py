@@ -11,6 +11,7 @@ from dataclasses import replace
 from bf16lab.kernels.kernel import Kernel, Lookup
 from bf16lab.kernels.sizes import Size, product
 from bf16lab.kernels.views import View
+from bf16lab.transforms.graph.backends.generated.pitch import pad_rows
 from bf16lab.transforms.graph.backends.generated.program import (
     NativeStep,
     Origin,
@@ -43,7 +44,7 @@ def fuse(program: Program, allowed: Permission) -> Program:
     ]
     for wanted in rounds:
         program = without_dead_stores(replace(program, steps=_join_all(program.steps, wanted, allowed)))
-    return replace(program, steps=_pytorch_first(program.steps))
+    return pad_rows(replace(program, steps=_pytorch_first(program.steps)))
 
 
 def _takes_whole_rows(kernel: Kernel) -> bool:
@@ -143,7 +144,7 @@ def _pytorch_first(steps: list[Step]) -> list[Step]:
     late: list[Step] = []
     written_late: set[str] = set()
     for step in steps:
-        if isinstance(step, TorchStep) and written_late.isdisjoint(step.reads):
+        if isinstance(step, TorchStep) and step.pure and written_late.isdisjoint(step.reads):
             early.append(step)
         else:
             late.append(step)

@@ -82,7 +82,10 @@ class Lowering:
         result = self._given(node, low)
         low = low and isinstance(result, View)
         args, kwargs = nodes.substituted(node, lambda source: self._for_pytorch(source, low))
-        builder.steps.append(TorchStep(node.name, node.target, args, dict(kwargs), builder.origin))  # type: ignore[arg-type]
+        function: Any = node.target
+        builder.steps.append(
+            TorchStep(node.name, function, args, dict(kwargs), builder.origin, nodes.is_pure(node))
+        )
         return result
 
     def _given(self, node: Node, low: bool, strides: Sequence[int] | None = None) -> View | Named:

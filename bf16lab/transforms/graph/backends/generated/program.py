@@ -88,6 +88,8 @@ class TorchStep:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     origin: Origin
+    #: Whether it may change places with other calls, as one that draws random numbers may not.
+    pure: bool = True
 
     @property
     def reads(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bf16lab.core import _torch
 from bf16lab.kernels.isa import INSTRUCTION_SETS
 from bf16lab.kernels.launch import ARENA, Workspace
 from bf16lab.kernels.library import Library
@@ -112,7 +113,7 @@ def _run_stage(stage: _Stage, binding: Binding, workspace: Workspace, values: di
         for name, number in stage.tensors:
             if name not in values:
                 values[name] = binding.layouts[name].allocate()
-            workspace.addresses[number] = values[name].data_ptr()
+            workspace.addresses[number] = _torch.read_address(values[name])
         workspace.run(binding.schedule, stage.first, stage.end)
     for name in stage.freed:
         del values[name]

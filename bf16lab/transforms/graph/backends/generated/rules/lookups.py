@@ -13,7 +13,7 @@ from bf16lab.kernels.views import DType, View
 from bf16lab.nn.embedding import merged_bags
 from bf16lab.nn.interaction import pick_pairs
 from bf16lab.transforms.graph.backends.generated.builder import Builder, require
-from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
+from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant, operands
 from bf16lab.transforms.graph.passes.embeddings import lookup_across
 
 #: Kernels read a copy of a table. One with more elements than this is not copied just to stay in FP32.
@@ -39,8 +39,8 @@ def _lookup(builder: Builder, tables: Sequence[Node], ids_node: Any, *bounds: An
     ids = _ids(builder, ids_node)
     table = _table(builder, tables, builder.result_dtype([]))
     result = builder.allocate(table.dtype, [*ids.shape, table.shape[1]])
-    operands = [table, ids, *(_ids(builder, bound).expanded(ids.shape) for bound in bounds)]
-    builder.emit(result, RESULT, Lookup(), operands, ("embedding",))
+    reads = [table, ids, *(_ids(builder, bound).expanded(ids.shape) for bound in bounds)]
+    builder.emit(result, RESULT, Lookup(), reads, ("embedding",))
     return result
 
 
@@ -60,13 +60,13 @@ def _merged_bags(
     builder: Builder, joined: Node, ids: Sequence[Any], offsets: Sequence[Any], *rest: Any
 ) -> View:
     starts, lengths = (evaluate(bound, {}).tolist() for bound in rest[:2])
-    whole = builder.floats(joined, builder.rounded)
+    whole = _table(builder, operands(joined)[0], builder.result_dtype([]))
     bags = _ids(builder, offsets[0]).shape[0]
     result = builder.allocate(whole.dtype, [bags, len(ids), whole.shape[1]])
     for index, (start, length) in enumerate(zip(starts, lengths, strict=True)):
-        operands = whole.sliced(0, start, length), _ids(builder, ids[index]), _ids(builder, offsets[index])
-        require(length and operands[2].shape == (bags,))
-        builder.emit(result.selected(1, index), RESULT, Bags(rest[2]), operands, ("embedding_bag",))
+        reads = whole.sliced(0, start, length), _ids(builder, ids[index]), _ids(builder, offsets[index])
+        require(length and reads[2].shape == (bags,))
+        builder.emit(result.selected(1, index), RESULT, Bags(rest[2]), reads, ("embedding_bag",))
     return result
 
 

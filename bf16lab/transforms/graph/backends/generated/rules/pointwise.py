@@ -8,6 +8,7 @@ import torch
 
 from bf16lab.kernels.terms import Operand, Term, apply, as_term
 from bf16lab.kernels.views import View, memory_order
+from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.backends.generated import metadata
 from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
 from bf16lab.transforms.graph.nodes import aten
@@ -136,6 +137,7 @@ def _logic(formula: Callable[..., Term], builder: Builder, *arguments: Any) -> V
 
 def _convert(builder: Builder, x: Any, *_: Any) -> View:
     """A model's own `.float()` keeps what follows it in FP32."""
+    require(not nodes.arguments(builder.node).get("copy"))
     source, dtype = builder.view(x), _traced_dtype(builder)
     require(dtype in (torch.float32, torch.bool) and metadata.traced(builder.node).device.type == "cpu")
     if dtype == torch.bool:

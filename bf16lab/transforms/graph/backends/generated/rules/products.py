@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from bf16lab.kernels.kernel import Attention, Matmul
-from bf16lab.kernels.sizes import product
+from bf16lab.kernels.sizes import Size, product
 from bf16lab.kernels.terms import RESULT, Term
 from bf16lab.kernels.views import View
 from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
-from bf16lab.transforms.graph.nodes import aten
+from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
 
 
 def _multiply(builder: Builder, left: View, right: View, term: Term = RESULT) -> View:
@@ -82,6 +83,15 @@ def _einsum(builder: Builder, equation: str, tensors: Sequence[Any], _path: Any)
     )
 
 
+def _is_lower_triangle(mask: Any, rows: Size, length: Size) -> bool:
+    """Whether a mask is the constant causal one, with which the kernel can skip half of the scores."""
+    if mask is None or not is_constant(mask):
+        return False
+    value = evaluate(mask, {})
+    fits = value.dtype == torch.bool and value.shape[-2:] == (rows, length)
+    return bool(fits and torch.equal(value, torch.ones_like(value).tril()))
+
+
 def _attention(builder: Builder, *arguments: Any) -> View:
     *tensors, mask, dropout, causal, scale, _grouped = arguments
     require(not dropout and not isinstance(causal, Node))
@@ -99,7 +109,9 @@ def _attention(builder: Builder, *arguments: Any) -> View:
         keys.expanded([batch, shared_heads, length, width]),
         values.expanded([batch, shared_heads, length, values.shape[3]]),
     ]
-    if mask is not None:
+    if _is_lower_triangle(mask, rows, length):
+        causal = True
+    elif mask is not None:
         operands.append(builder.view(mask).expanded([batch, heads, rows, length]))
         require(operands[-1].dtype in (*FLOATS, "bool"))
     result = builder.allocate("bf16" if builder.low else "fp32", [batch, rows, heads, values.shape[3]])
