@@ -52,6 +52,11 @@ class Runner:
         """Run the same kernels on the same memory, but each in a native call of its own."""
         return self._run(inputs, self._plan(one_by_one=True), around)
 
+    @property
+    def workspace_bytes(self) -> int:
+        """The arenas and the scratch memory that are kept from call to call."""
+        return sum(workspace.arena.nbytes + workspace.scratch.nbytes for workspace in list(self._idle))
+
     def _plan(self, one_by_one: bool) -> list[_Stage]:
         groups: list[list[Step]] = []
         for in_pytorch, neighbours in groupby(self.program.steps, lambda step: isinstance(step, TorchStep)):
