@@ -149,6 +149,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
     "reciprocal": lambda x: 1 / x,
     "exp": _exp,
+    "decay": decay,
     "expm1": _expm1,
     "log": _log,
     "log1p": _log1p,

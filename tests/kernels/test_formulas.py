@@ -29,7 +29,7 @@ MAGNITUDES = [
 ]
 EXTREMES = torch.tensor([torch.nan, *MAGNITUDES, *(-float(magnitude) for magnitude in MAGNITUDES)])
 BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge")
-UNARY = sorted(set(FORMULAS) - {*BINARY, "where"})
+UNARY = sorted(set(FORMULAS) - {*BINARY, "where", "decay"})
 #: GELU's tail comes from a formula whose error is absolute. In the other, the reference itself cancels.
 ABSOLUTE_ERRORS = {"gelu": 5e-7, "gelu_tanh": 1e-14}
 
@@ -46,7 +46,9 @@ def test_each_formula_on_every_bf16_number_and_on_the_extremes_of_fp32(isa):
     kernels = Kernels(isa)
     view = kernels.view(x)
     results = {name: kernels.add(x.shape, apply(name, view)) for name in UNARY}
+    decayed = kernels.add(x.shape, apply("decay", apply("neg", apply("abs", view))))
     kernels.run()
+    torch.testing.assert_close(decayed, (-x.abs()).exp(), equal_nan=True, rtol=2e-6, atol=1e-35)
     for name, result in results.items():
         expected = reference(name)(x.double()).float()
         tolerance = {"rtol": 2e-5 if "gelu" in name else 2e-6, "atol": ABSOLUTE_ERRORS.get(name, 1e-35)}

@@ -100,9 +100,9 @@ def _softmax(builder: Builder, x: Any, dim: int, dtype: Any, logarithm: bool = F
 
     def formula(row: Term, length: Size) -> Term:
         shifted = row - _reduced("max", row, length)
-        total = _reduced("sum", apply("exp", shifted), length)
+        total = _reduced("sum", apply("decay", shifted), length)
         return (
-            shifted - apply("log", total) if logarithm else apply("exp", shifted) * apply("reciprocal", total)
+            shifted - apply("log", total) if logarithm else apply("decay", shifted) * apply("reciprocal", total)
         )
 
     return _along_rows(builder, builder.floats(x), [dim], formula)
