@@ -10,6 +10,7 @@ Precision = Literal["fp32", "bf16", "fp16", "tf32"]
 Casting = Literal["precast", "autocast", "full"]
 Layout = Literal["native", "channels_last"]
 Fusion = Literal["none", "fold", "graph", "compile"]
+Kernels = Literal["auto", "generated", "onednn"]
 Update = Literal["master", "split", "plain"]
 
 CHOICES: dict[str, tuple[str, ...]] = {
@@ -17,6 +18,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "casting": get_args(Casting),
     "layout": get_args(Layout),
     "fusion": get_args(Fusion),
+    "kernels": get_args(Kernels),
     "update": get_args(Update),
 }
 
@@ -38,6 +40,8 @@ PASS_NAMES = (
     "prepack_weights",
     "pair_groups",
     "attention_matmuls",
+    "generate_kernels",
+    "fuse_pointwise",
     "cuda_graph",
 )
 
@@ -53,6 +57,7 @@ class Recipe:
     casting: Casting = "precast"
     layout: Layout = "native"
     fusion: Fusion = "none"
+    kernels: Kernels = "auto"
     keep_fp32: Sequence[str] = ()
     skip_passes: Sequence[str] = ()
     backend: str = "inductor"
@@ -89,6 +94,16 @@ class Recipe:
         call = f"model, optimizer = optimize_training(model, optimizer, {self!r})"
         return f"from bf16lab import Recipe, optimize_training\n\n{call}"
 
+    def why_not_generated(self) -> str | None:
+        """The reason that generated kernels cannot follow the other fields, if there is one."""
+        if self.fusion != "graph":
+            return 'Generated kernels need fusion="graph".'
+        if self.precision not in ("fp32", "bf16"):
+            return "Generated kernels compute in FP32 or BF16."
+        if self.precision == "bf16" and self.casting == "autocast":
+            return 'Generated kernels pack their weights once, and casting="autocast" converts them on each call.'
+        return None
+
     def code_for(self, task: str) -> str:
         return self.training_code if task == "training" else self.code
 
@@ -96,7 +111,7 @@ class Recipe:
     def label(self) -> str:
         """A short name for tables and plots, such as "bf16 channels_last graph"."""
         words: list[str] = [self.precision]
-        for name in ("casting", "layout", "fusion", "update"):
+        for name in ("casting", "layout", "fusion", "kernels", "update"):
             if getattr(self, name) != CHOICES[name][0]:
                 words.append(getattr(self, name))
         if self.backend != "inductor":
@@ -164,6 +179,8 @@ def why_not_for_training(recipe: Recipe) -> str | None:
         )
     if recipe.skip_passes:
         return 'skip_passes belongs to fusion="graph", which is for inference.'
+    if recipe.kernels != "auto":
+        return 'kernels belongs to fusion="graph", which is for inference.'
     if recipe.backend != "inductor" and recipe.fusion != "compile":
         return 'backend applies only to fusion="compile".'
     if recipe.update != "master" and recipe.precision in ("fp32", "tf32"):

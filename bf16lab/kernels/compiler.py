@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -25,15 +26,23 @@ class MachineCode:
                 cpu="x86-64", features=",".join(f"+{feature}" for feature in features), opt=2, jit=True
             )
             # The shared context would keep every module's types and constants.
-            module = llvm.parse_assembly(text, llvm.create_context())
+            context = llvm.create_context()
+            module = llvm.parse_assembly(text, context)
+            self._engine = llvm.create_mcjit_compiler(module, machine)
+            weakref.finalize(self, _free, self._engine, context).atexit = False
             module.verify()
             _simplify(module, machine)
-            self._engine = llvm.create_mcjit_compiler(module, machine)
             self._engine.finalize_object()
 
     def address(self, name: str) -> int:
         with _COMPILING:
             return int(self._engine.get_function_address(name))
+
+
+def _free(engine: llvm.ExecutionEngine, context: llvm.ContextRef) -> None:
+    """In this order. Left to the garbage collector, the context might go first, and the process with it."""
+    engine.close()
+    context.close()
 
 
 def _simplify(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:

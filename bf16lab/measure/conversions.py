@@ -81,6 +81,13 @@ def describe_copy(site: Site, source: Input, target: Input, is_weight: bool) -> 
     return Conversion(site.module, kind, role, *words, *tags, site.phase), size_in_bytes(target)
 
 
+def describe_packing(site: Site, source: Input, dtype: str) -> tuple[Conversion, int]:
+    """An activation that a generated kernel packs in `dtype` as a row, and the bytes that this writes."""
+    words = _words(source.dtype, _tag(source)), f"{dtype} panels"
+    row = Conversion(site.module, "reorder", "activation", *words, _tag(source), "", site.phase)
+    return row, math.prod(source.shape) * (2 if dtype == "bf16" else 4)
+
+
 def transposes(site: Site, event: Event) -> Iterator[tuple[Conversion, int, float]]:
     """cuDNN's layout changes within a conv, with their microseconds. A kernel's name does not give its bytes."""
     for inner in (event, *event.descendants()):

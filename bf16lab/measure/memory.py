@@ -18,6 +18,8 @@ from bf16lab.transforms.training.trained import trained_state
 def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
     regions = [] if trained_state(fast) else regions_of(fast).attached
     holders = [more, *(list(region.graphs.store.values()) for region in regions if region.graphs)]
+    graphs = [entry.built for region in regions if region.graphs for entry in region.graphs.entries]
+    holders += [graph.lowered.native.workspace() for graph in graphs if graph.lowered.native]
     for module in fast.modules():
         for tensor in own_tensors(module).values():
             # In training, a weight's attributes hold its other forms.
@@ -30,7 +32,7 @@ def _held(fast: nn.Module, more: object) -> Iterator[Tensor]:
 
 
 def held_bytes(fast: nn.Module, more: object = ()) -> int:
-    """The weights in all their forms (original, converted and packed), and the tensors in `more`."""
+    """The weights in all their forms (original, converted and packed), native code's arenas, and `more`."""
     sizes: dict[int, int] = {}
     with _torch.plain_dispatch():
         for tensor in _held(fast, more):

@@ -12,9 +12,10 @@ from torch.profiler import record_function
 
 from bf16lab.core import trees
 from bf16lab.measure import conversions, memory, work
-from bf16lab.measure.events import Event, as_trees, record
+from bf16lab.measure.events import Event, Input, as_trees, record
 from bf16lab.measure.sites import SiteLog
 from bf16lab.measure.taps import Site, sites_reported, without_replay
+from bf16lab.transforms.graph.native import KernelWork
 from bf16lab.transforms.training.trained import trained_state
 
 _SITE, _CALL = "bf16lab site ", "bf16lab call"
@@ -69,6 +70,9 @@ class _Call:
                     continue
                 if inner.module != site.module:
                     self._span(inner.module, "module", event)
+                if inner.work:
+                    self._kernel(event, inner, inner.work)
+                    continue
                 self._visit(event.children, inner, Counter(inner.weights))
             elif "::" in event.name and not event.name.startswith("torch::autograd"):
                 self._operator(event, site, unclaimed, site.title if event is main else "")
@@ -112,6 +116,26 @@ class _Call:
             site.module, title or name, kind, shapes, work.dtype_that_ran(event, kind), covers, site.phase
         )
         self._add(op, event, own_us, *work.amounts(event, kind))
+
+    def _kernel(self, event: Event, site: Site, kernel: KernelWork) -> None:
+        """What a native kernel converts beside its other work is counted, but takes no time of its own."""
+        own_us = 0 if kernel.operations else event.duration_us / len(kernel.copies)
+        for source, target in ((Input(*source), Input(*target)) for source, target in kernel.copies):
+            row, written = conversions.describe_copy(site, source, target, is_weight=False)
+            _accumulate(self.conversions[row], 1, written, own_us / 1e3)
+            if not kernel.operations:
+                op = Op(
+                    site.module, f"{row.tensor} {row.kind}", "conversion", _shapes([source]), target.dtype
+                )
+                self._add(op, event, own_us, 0, written + work.size_in_bytes(source))
+        for tensor in kernel.packed:
+            row, written = conversions.describe_packing(site, Input(*tensor), kernel.dtype)
+            _accumulate(self.conversions[row], 1, written, 0)
+        if kernel.operations:
+            name, kind = "+".join(kernel.operations), work.kind_of_fused(kernel.operations)
+            shapes = _shapes(Input(shape, (), "", 0) for shape in kernel.shapes)
+            op = Op(site.module, name, kind, shapes, kernel.dtype, site.covers)
+            self._add(op, event, event.duration_us, kernel.flops, kernel.moved_bytes)
 
     def _add(self, op: Op, event: Event, own_us: float, flops: int = 0, moved: int = 0) -> None:
         _accumulate(self.ops[op], 1, own_us / 1e3, flops, moved)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from bf16lab.core import _torch
 from bf16lab.transforms.graph.building import BuiltGraph
+from bf16lab.transforms.graph.native import KernelWork
 from bf16lab.transforms.graph.program import Step, step_through
 from bf16lab.transforms.inference.assembly import regions_of
 from bf16lab.transforms.inference.compiled import Compiled
@@ -63,7 +64,12 @@ def _run(step: Step, values: dict[str, Any]) -> Any:
 
 def without_replay(fast: nn.Module) -> AbstractContextManager[None]:
     """Inside, graphs run kernel by kernel, so that their intermediate tensors are allocated and can be counted."""
-    return tapped_graphs(fast, lambda built, inputs: step_through(built.lowered.program, inputs, _run))
+
+    def run(built: BuiltGraph, inputs: list[Tensor]) -> Any:
+        lowered = built.lowered
+        return lowered.run(*inputs) if lowered.native else step_through(lowered.program, inputs, _run)
+
+    return tapped_graphs(fast, run)
 
 
 class Site(NamedTuple):
@@ -76,6 +82,8 @@ class Site(NamedTuple):
     title: str = ""
     covers: tuple[str, ...] = ()
     phase: str = "forward"
+    #: For a native kernel: what it does.
+    work: KernelWork | None = None
 
 
 @contextmanager
@@ -90,6 +98,10 @@ def sites_reported(fast: nn.Module, around: Callable[[Site, Forward], Any]) -> I
         return around(own[path], lambda: forward(*args, **kwargs))
 
     def graph_tap(built: BuiltGraph, inputs: list[Tensor]) -> Any:
+        if native := built.lowered.native:
+            return native.step_through(
+                inputs, lambda step, run: around(Site(step.module, covers=step.covers, work=step.work), run)
+            )
         program = built.lowered.program
         casts = {
             step.name

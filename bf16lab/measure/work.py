@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bf16lab.measure.events import Event, Input
 
@@ -37,6 +37,12 @@ def kernel_name(name: str) -> str:
 
 def kind_of(name: str) -> str:
     return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, name)), "elementwise")
+
+
+def kind_of_fused(names: Sequence[str]) -> str:
+    """The kind of the weightiest of the operators that one kernel does."""
+    kinds = {kind_of(name) for name in names}
+    return next((kind for kind in _KINDS if kind in kinds and kind != "view"), "elementwise")
 
 
 def innermost(event: Event) -> Event:

@@ -33,6 +33,7 @@ class Recipe(Record):
     backend: str
     update: recipe.Update
     loss_scaling: bool
+    kernels: recipe.Kernels = "auto"
 
     def __post_init__(self) -> None:
         recipe.Recipe(**msgspec.structs.asdict(self))

@@ -52,6 +52,9 @@ class Optimization:
     graph_calls: int = 0
     #: Calls that no graph could serve, by reason. They ran eagerly, in the recipe's precision.
     fallbacks: Counter[str] = field(default_factory=Counter)
+    #: Under `fusion="graph"`: the FLOPs of all calls, and those of them that ran on fused kernels.
+    flops: int = 0
+    fused_flops: int = 0
     #: In training: steps that were skipped because a scaled FP16 gradient overflowed.
     skipped_steps: int = 0
 
@@ -69,9 +72,21 @@ class Optimization:
         return self.fallbacks.total()
 
     @property
+    def fused_share(self) -> float | None:
+        """Of the FLOPs of all calls so far, the share that ran on fused kernels. Unknown under `torch.compile`."""
+        if self.recipe.fusion == "compile":
+            return None
+        return self.fused_flops / self.flops if self.flops else 0.0
+
+    @property
     def counts(self) -> Counter[str]:
         """How often each pass fired."""
         return Counter(fired.name for fired in self.passes)
+
+    def count_graph_call(self, fused_flops: int, flops: int) -> None:
+        self.graph_calls += 1
+        self.fused_flops += fused_flops
+        self.flops += flops
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -82,6 +82,8 @@ def why_idle(name: str, choice: Choice) -> str:
         "casting": not low and "Only for BF16 and FP16.",
         "keep_fp32": not low and "Only for BF16 and FP16.",
         "skip_passes": recipe.fusion not in ("fold", "graph") and "Only for fold and graph fusion.",
+        "kernels": (recipe.fusion != "graph" or choice.setup.device != "cpu")
+        and "Only for graph fusion on a CPU.",
         "backend": recipe.fusion != "compile" and "Only for compile.",
         "update": not (low and training) and "Only for training in BF16 or FP16.",
         "loss_scaling": not (training and recipe.precision == "fp16") and "Only for training in FP16.",
@@ -92,6 +94,8 @@ def why_idle(name: str, choice: Choice) -> str:
 def _why_impossible(name: str, value: Any, choice: Choice) -> str:
     if name == "precision" and hardware.support(value, choice.setup.device) == "unsupported":
         return f"{value.upper()} needs a CUDA GPU, Ampere or newer."
+    if (name, value) == ("kernels", "generated"):
+        return choice.recipe.why_not_generated() or ""
     if choice.setup.task == "training" and name == "fusion":
         return why_not_for_training(Recipe(fusion=value)) or ""
     if choice.setup.task == "training" and name == "update":

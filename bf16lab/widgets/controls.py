@@ -49,6 +49,9 @@ _HELP: dict[object, str] = {
     "fold": "Batch norms folded into their layers.",
     "graph": "Fused, prepacked kernels, in seconds.",
     "compile": "torch.compile. It takes up to a minute.",
+    "auto": "Generated kernels where they are the faster.",
+    "generated": "Compiled for the model, run as one call.",
+    "onednn": "PyTorch's own fused operators.",
     "master": "FP32 master weights: exact updates.",
     "split": "FP32 weights alone: exact, for SGD.",
     "plain": "Rounded after each step: loses updates.",
@@ -85,7 +88,9 @@ class Controls(widgets.VBox):
             for name, caption in self._captions.items()
         }
         first = "workload hub batch task precision casting layout fusion update loss_scaling keep_fp32"
-        more = widgets.VBox([self._boxes[name] for name in ("device", "threads", "skip_passes", "backend")])
+        more = widgets.VBox(
+            [self._boxes[name] for name in ("device", "threads", "kernels", "skip_passes", "backend")]
+        )
         folded = widgets.Accordion([more], titles=["Device, threads, passes"])
         super().__init__([*(self._boxes[name] for name in first.split()), folded])
         self.add_class("bf16lab-controls")

@@ -61,6 +61,10 @@ def plan_for(model: nn.Module, recipe: Recipe, device: torch.device) -> Plan:
     """Resolve a recipe against a model, or raise `ValueError` where it does not suit that."""
     if recipe.precision == "tf32" and device.type != "cuda":
         raise ValueError(f"TF32 is for CUDA only, and the model is on {device}.")
+    if recipe.kernels == "generated" and device.type != "cpu":
+        raise ValueError(f"Generated kernels are for the CPU, and the model is on {device}.")
+    if recipe.kernels == "generated" and (reason := recipe.why_not_generated()):
+        raise ValueError(reason)
     return Plan(recipe, device, resolve_kept(model, recipe.keep_fp32), has_scripted(model))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from bf16lab.transforms.eager.plan import Plan
+from bf16lab.transforms.graph.native import NativeCode
 from bf16lab.transforms.graph.program import Program
 
 #: A rewrite of an FP32 graph, in place.
@@ -29,6 +30,8 @@ class Lowered:
     #: one node is noted there, with `nodes.fired` and `nodes.leave`.
     fired: list[str] = field(default_factory=list)
     left: list[str] = field(default_factory=list)
+    #: Given if `run` is native code. The lab then takes times and memory from it, and only errors from `program`.
+    native: NativeCode | None = None
 
 
 class Backend(Protocol):

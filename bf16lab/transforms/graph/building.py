@@ -21,6 +21,7 @@ from bf16lab.transforms.graph import nodes
 from bf16lab.transforms.graph.backend import Backend, Lowered, Store
 from bf16lab.transforms.graph.backends import BACKENDS
 from bf16lab.transforms.graph.errors import CaptureError
+from bf16lab.transforms.graph.flops import GraphFlops
 from bf16lab.transforms.graph.nodes import NodeInfo, info
 from bf16lab.transforms.graph.passes import PASSES
 from bf16lab.transforms.graph.simplify import mark_module_results, restore_layouts, simplify
@@ -48,6 +49,7 @@ class BuiltGraph:
     error: float
     passes: list[Fired]
     left: list[Left]
+    flops: GraphFlops
 
 
 def build(
@@ -82,6 +84,7 @@ def build(
             prove(graph, captured.assemble, seen, call, plan.device)
             with _same_draws(seen):
                 lowered = backend.lower(graph, inputs, plan, store)
+            flops = GraphFlops(graph)
             if plan.low is None:
                 _require_same(seen.output, captured.assemble(lowered.results))
             if plan.budget is not None:
@@ -100,6 +103,7 @@ def build(
         error=error,
         passes=[Fired(name, record.module) for record in records for name in record.fired],
         left=[Left(record.module, reason) for record in records for reason in record.left],
+        flops=flops,
     )
 
 

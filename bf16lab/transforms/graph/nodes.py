@@ -40,6 +40,8 @@ class NodeInfo:
     name: str | None = None
     #: Whether it was written in place, so that its result has the dtype of its first argument.
     keeps_dtype: bool = False
+    #: Whether the back end runs it on a fused kernel of its own.
+    fused: bool = False
     #: The modules whose result it is, and the other modules whose work it has absorbed.
     ends: list[str] = field(default_factory=list)
     covers: list[str] = field(default_factory=list)

@@ -76,6 +76,9 @@ def _is_identity(node: Node) -> bool:
         return True
     if calls(node, aten.contiguous):
         return known_contiguous(traced(node.args[0])) and "memory_format" not in node.kwargs
+    # With free sizes, the colon in `x[:, i]` is traced as a slice.
+    if calls(node, aten.slice.Tensor):
+        return same_sizes(traced(node.args[0]).shape, traced(node).shape)
     # `.to(device)` is traced with the dtype filled in. `.float()` is another overload, and stays.
     if calls(node, aten.to.dtype_layout):
         before, after = traced(node.args[0]), traced(node)

@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from bf16lab.transforms.eager.conversion import convert
+from bf16lab.transforms.graph.backends.generated.choice import machine_note
 from bf16lab.transforms.inference.checking import LateCheck
 from bf16lab.transforms.inference.compiled import Compiled
+from bf16lab.transforms.inference.eager_flops import counting_flops
 from bf16lab.transforms.inference.entry import INFERENCE_ONLY, InferenceCalls, InferenceEntry
 from bf16lab.transforms.inference.region import Regions
 from bf16lab.transforms.inference.setup import Setup
@@ -32,7 +34,12 @@ def assemble(model: nn.Module, setup: Setup, code: Sequence[Code] = ()) -> nn.Mo
     calls = InferenceCalls(setup, report)
     as_it_was = plan.recipe.fusion == "none" and plan.low is None and not plan.channels_last
     for module in [fast] if as_it_was and setup.native == torch.float32 else python_modules(fast).values():
-        install(module, "forward", InferenceEntry(module, calls, setup.forms if module is fast else {}))
+        entry = InferenceEntry(module, calls, setup.forms if module is fast else {})
+        if plan.recipe.fusion == "graph":
+            entry.inner = counting_flops(module, entry.inner, report)
+        install(module, "forward", entry)
+    if note := machine_note(plan):
+        report.note(note)
     regions = Regions(calls, dict(setup.split))
     install(fast, "optimization", report)
     install(fast, _REGIONS, regions)

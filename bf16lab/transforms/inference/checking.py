@@ -59,5 +59,6 @@ class LateCheck:
         except Exception:
             error = torch.inf
         report.graph_calls, report.fallbacks = counts.graph_calls, counts.fallbacks
+        report.flops, report.fused_flops = counts.flops, counts.fused_flops
         if plan.budget is not None and not error <= plan.budget:
             self.too_far(error)

@@ -115,7 +115,7 @@ class Region:
                     # The graph changed nothing, so the module can answer, or raise its own error.
                     found = f"the graph raised {brief(error)}"
                 else:
-                    self.report.graph_calls += 1
+                    self.report.count_graph_call(*match.built.flops(arguments.tensors))
                     return output
         self.report.fallbacks[found] += 1
         return self.eager(*args, **kwargs)

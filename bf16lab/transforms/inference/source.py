@@ -123,6 +123,7 @@ def run_example(model: nn.Module, source: ObservedModel) -> Any:
         output = model(*args, **kwargs)
         output = trees.clone(output) if seen.stateful else output  # It may be the state that is put back.
     if is_optimized(model):
-        report_of(model).graph_calls = 0
-        report_of(model).fallbacks.clear()
+        report = report_of(model)
+        report.graph_calls = report.flops = report.fused_flops = 0
+        report.fallbacks.clear()
     return output

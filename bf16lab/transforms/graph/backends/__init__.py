@@ -2,9 +2,11 @@
 
 from bf16lab.transforms.graph.backend import Backend
 from bf16lab.transforms.graph.backends.cuda import Cuda
+from bf16lab.transforms.graph.backends.generated import Generated
 from bf16lab.transforms.graph.backends.onednn import OneDnn
 
 BACKENDS: list[Backend] = [
     Cuda(),
+    Generated(),
     OneDnn(),
 ]

@@ -119,7 +119,8 @@ def _merge(run: list[Node], join: Node) -> Node:
             join, merged_bags, insert(join, aten.cat.default, tables), ids, offsets, starts, sizes, mode
         )
     else:
-        stacked = _columns_of(ids) or insert(join, aten.stack.default, ids, -1)
+        fake = aten.stack([traced(column) for column in ids], -1)
+        stacked = _columns_of(ids) or insert(join, aten.stack.default, ids, -1, val=fake)
         merged = insert(join, lookup_across, tables, stacked, starts, sizes)
     info(merged).module, *info(merged).covers = (info(part).module for part in run)
     info(merged).ends = [module for part in run for module in info(part).ends]

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -20,11 +21,11 @@ from bf16lab.transforms.graph.nodes import (
 )
 
 
-def merge_linears(graph: Graph) -> None:
+def merge_linears(graph: Graph, wanted: Callable[[Node], bool] = lambda _: True) -> None:
     groups: dict[Any, list[Node]] = defaultdict(list)
     for node in find(graph, ops.linear):
         x, weight, bias = operands(node)
-        if not node.kwargs and is_constant(weight) and is_constant(bias):
+        if not node.kwargs and is_constant(weight) and is_constant(bias) and wanted(node):
             groups[x, info(node).kept].append(node)
     for group in groups.values():
         if len(group) > 1:
@@ -43,7 +44,8 @@ def _merge(group: list[Node]) -> None:
             for node, weight, width in zip(group, weights, widths, strict=True)
         ]
         bias = insert(first, aten.cat.default, biases)
-    merged = insert(first, ops.linear, x, insert(first, aten.cat.default, weights), bias, val=traced(first))
+    fake = aten.cat([traced(node) for node in group], -1)
+    merged = insert(first, ops.linear, x, insert(first, aten.cat.default, weights), bias, val=fake)
     info(merged).covers = [info(node).module for node in group[1:]]
     info(merged).stack = list(dict.fromkeys(call for node in group for call in info(node).stack))
     for node in group:

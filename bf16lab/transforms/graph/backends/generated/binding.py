@@ -63,7 +63,6 @@ class Binding:
             name: Place(numbers.get(name, ARENA), offsets.get(name, 0), size) for name, size in sizes.items()
         }
         self.schedule = Schedule(library, evaluate, places, arena_bytes)
-        self.flops = evaluate(sum((kernel.flops for kernel in program.kernels), 0))
 
     def resolve(self, arguments: Any, values: Mapping[str, Any]) -> Any:
         """Nested arguments, with real values in place of names, views and sizes."""

@@ -13,19 +13,13 @@ from bf16lab.kernels.kernel import Kernel, Primitive
 from bf16lab.kernels.sizes import Size, Symbolic
 from bf16lab.kernels.terms import RESULT, Operand, Term, as_term
 from bf16lab.kernels.views import DType, View, dense_strides, memory_order
-from bf16lab.transforms.graph.backends.generated import metadata
 from bf16lab.transforms.graph.backends.generated.constants import Constants
+from bf16lab.transforms.graph.backends.generated.errors import UnsupportedError, require
 from bf16lab.transforms.graph.backends.generated.program import Buffer, Home, NativeStep, Origin, Step
-from bf16lab.transforms.graph.backends.generated.shapes import Shapes, UnsupportedError
-from bf16lab.transforms.graph.nodes import evaluate, is_constant
+from bf16lab.transforms.graph.nodes import evaluate, info, is_constant, traced
+from bf16lab.transforms.graph.shapes import Shapes
 
 FLOATS = ("fp32", "bf16")
-
-
-def require(condition: object) -> None:
-    """Leave the node to PyTorch unless `condition` holds."""
-    if not condition:
-        raise UnsupportedError
 
 
 class Builder:
@@ -53,7 +47,7 @@ class Builder:
     @property
     def low(self) -> bool:
         """Whether this node multiplies in BF16."""
-        return self._low and not metadata.is_kept(self.node)
+        return self._low and not info(self.node).kept
 
     @property
     def rounded(self) -> bool:
@@ -63,11 +57,11 @@ class Builder:
     def origin(self) -> Origin:
         name = str(getattr(self.node.target, "__name__", self.node.target)).partition(".")[0].strip("_")
         return Origin(
-            self.node.name, metadata.module_of(self.node), (name,), metadata.covered_modules(self.node)
+            self.node.name, info(self.node).module, (name,), tuple(dict.fromkeys(info(self.node).covers))
         )
 
     def traced_shape(self) -> tuple[Size, ...]:
-        fake = metadata.traced(self.node)
+        fake = traced(self.node)
         require(isinstance(fake, Tensor))
         return self.shapes.sizes(fake.shape)
 

@@ -12,10 +12,9 @@ from bf16lab.kernels.kernel import Contraction
 from bf16lab.kernels.memory import Pool
 from bf16lab.kernels.packing import pack_weight, plan_panels
 from bf16lab.kernels.views import DType, View
-from bf16lab.transforms.graph.backends.generated import metadata
+from bf16lab.transforms.graph.backends.generated.errors import UnsupportedError
 from bf16lab.transforms.graph.backends.generated.program import DTYPES, TORCH_DTYPES, Buffer, Home, Named
-from bf16lab.transforms.graph.backends.generated.shapes import UnsupportedError
-from bf16lab.transforms.graph.nodes import evaluate, substituted
+from bf16lab.transforms.graph.nodes import evaluate, info, substituted
 
 
 class Constants:
@@ -28,10 +27,11 @@ class Constants:
 
     def key(self, node: Node) -> Hashable:
         """It spells out how the constant is computed, so that another graph of the module finds it again."""
-        if node not in self._keys:
+        if node not in self._keys and info(node).weight is not None:
+            self._keys[node] = info(node).name or object()
+        elif node not in self._keys:
             spelled = repr(substituted(node, lambda source: f"source {node.all_input_nodes.index(source)}"))
-            sources = map(self.key, node.all_input_nodes)
-            self._keys[node] = metadata.weight_key(node) or (node.target, spelled, *sources)
+            self._keys[node] = node.target, spelled, *map(self.key, node.all_input_nodes)
         return self._keys[node]
 
     def _named(self, key: Hashable, compute: Callable[[], Any]) -> str:

@@ -12,20 +12,22 @@ from torch.fx.node import map_arg
 from bf16lab.kernels.isa import InstructionSet
 from bf16lab.kernels.views import DType, View, dense_strides, memory_order
 from bf16lab.transforms.graph import nodes
-from bf16lab.transforms.graph.backends.generated import metadata
-from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
+from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder
+from bf16lab.transforms.graph.backends.generated.errors import UNSUPPORTED, require
 from bf16lab.transforms.graph.backends.generated.program import (
     DTYPES,
     Buffer,
     Home,
     Named,
+    NativeStep,
     Program,
     TorchStep,
     names_in,
 )
-from bf16lab.transforms.graph.backends.generated.rounding import MULTIPLYING, rounded_nodes
+from bf16lab.transforms.graph.backends.generated.rounding import MULTIPLYING, OTHER_PRODUCTS, rounded_nodes
 from bf16lab.transforms.graph.backends.generated.rules import RULES
-from bf16lab.transforms.graph.backends.generated.shapes import Shapes, UnsupportedError
+from bf16lab.transforms.graph.nodes import info, traced
+from bf16lab.transforms.graph.shapes import Shapes
 
 
 class Lowering:
@@ -41,11 +43,10 @@ class Lowering:
     ) -> None:
         """`low` multiplies in BF16, and `full` also stores every result in it. Kept nodes stay in FP32."""
         self.graph, self.inputs = graph, inputs
-        placeholders = {metadata.input_index(node): node for node in graph.find_nodes(op="placeholder")}
+        placeholders = {info(node).input: node for node in graph.find_nodes(op="placeholder")}
         self.placeholders = [placeholders[index] for index in range(len(inputs))]
-        shapes = Shapes([metadata.traced(node) for node in self.placeholders])
         rounded = set(graph.nodes) if full else rounded_nodes(graph)
-        self.builder = Builder(isa, shapes, store, low=low, rounded=rounded)
+        self.builder = Builder(isa, Shapes(graph), store, low=low, rounded=rounded)
 
     def program(self) -> Program:
         builder = self.builder
@@ -54,7 +55,12 @@ class Lowering:
         for node in self.graph.nodes:
             builder.node = node
             if node.op == "call_function" and not nodes.is_constant(node):
+                before = len(builder.steps)
                 builder.values[node] = self._lower(node)
+                added = builder.steps[before:]
+                if any(isinstance(step, NativeStep) and step.kernel.flops != 0 for step in added):
+                    info(node).fused = True
+                    nodes.fired(node, "generate_kernels")
         outputs = list(map_arg(nodes.operands(self.graph.output_node())[0], self._output))
         names = [node.name for node in self.placeholders]
         return Program(
@@ -62,8 +68,8 @@ class Lowering:
         )
 
     def _lower(self, node: Node) -> Any:
-        fake = metadata.traced(node)
-        with suppress(UnsupportedError):
+        fake = traced(node)
+        with suppress(*UNSUPPORTED):
             if isinstance(fake, torch.SymInt):
                 return self.builder.shapes.size(fake)
             rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
@@ -81,6 +87,12 @@ class Lowering:
         low = low and not any(isinstance(builder.values[source], Named) for source in tensors)
         result = self._given(node, low)
         low = low and isinstance(result, View)
+        if nodes.calls(node, *MULTIPLYING, *OTHER_PRODUCTS):
+            dtype = "BF16" if low else "FP32"
+            nodes.leave(
+                node,
+                f"no kernel is generated for this {builder.origin.operations[0]}, so PyTorch runs it in {dtype}",
+            )
         args, kwargs = nodes.substituted(node, lambda source: self._for_pytorch(source, low))
         function: Any = node.target
         builder.steps.append(
@@ -90,13 +102,13 @@ class Lowering:
 
     def _given(self, node: Node, low: bool, strides: Sequence[int] | None = None) -> View | Named:
         """The value of an input or a PyTorch call: a view if kernels can read it, and otherwise just a name."""
-        fake, shapes = metadata.traced(node), self.builder.shapes
+        fake, shapes = traced(node), self.builder.shapes
         try:
             require(isinstance(fake, Tensor) and fake.layout == torch.strided and fake.device.type == "cpu")
             require(fake.dtype in DTYPES and fake.dtype != torch.bfloat16)
             shape, order = shapes.sizes(fake.shape), memory_order(strides or shapes.sizes(fake.stride()))
             require(0 not in shape)
-        except UnsupportedError:
+        except UNSUPPORTED:
             return Named(node.name)
         buffer = Buffer(Home.GIVEN, "bf16" if low else DTYPES[fake.dtype], shape, dense_strides(shape, order))
         self.builder.buffers[node.name] = buffer
@@ -112,8 +124,8 @@ class Lowering:
         if not isinstance(view, View):
             return view
         dtype: DType = view.dtype if view.dtype not in FLOATS else "bf16" if low else "fp32"
-        strides, fake = view.strides, metadata.traced(node)
-        with suppress(UnsupportedError):
+        strides, fake = view.strides, traced(node)
+        with suppress(*UNSUPPORTED):
             if isinstance(fake, Tensor) and fake.ndim == view.rank:
                 strides = view.restrided(view.shape, builder.shapes.sizes(fake.stride())).strides
         in_place = builder.buffers[view.buffer].home is not Home.ARENA and (dtype, strides) == (
@@ -134,7 +146,7 @@ class Lowering:
         on_constant = nodes.is_constant(source) or any(
             name in builder.constants.values for name in names_in(value)
         )
-        if not (on_constant and isinstance(metadata.traced(node), Tensor)):
+        if not (on_constant and isinstance(traced(node), Tensor)):
             return value
         name = f"output_{len(builder.steps)}"
         builder.steps.append(TorchStep(name, nodes.aten.clone.default, (value,), {}, builder.origin))

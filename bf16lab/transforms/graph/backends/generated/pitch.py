@@ -9,7 +9,7 @@ from dataclasses import replace
 from bf16lab.kernels.code import CACHE_LINE
 from bf16lab.kernels.sizes import Size
 from bf16lab.kernels.views import View
-from bf16lab.transforms.graph.backends.generated.program import Home, NativeStep, Program
+from bf16lab.transforms.graph.backends.generated.program import Home, Program
 
 _ALIASING_BYTES = 1024
 
@@ -29,16 +29,7 @@ def pad_rows(program: Program) -> Program:
             if padded.keys() == {whole, *views[name]}:
                 buffers[name] = replace(buffer, strides=padded[whole].strides)
                 moved.update(padded)
-
-    def move(view: View) -> View:
-        return moved.get(view, view)
-
-    steps = list(program.steps)
-    for index, step in enumerate(steps):
-        if isinstance(step, NativeStep):
-            kernel = step.kernel.with_views(move, step.kernel.shape)
-            steps[index] = replace(step, kernel=replace(kernel, operands=tuple(map(move, kernel.operands))))
-    return replace(program, steps=steps, buffers=buffers)
+    return replace(program.with_views(lambda view: moved.get(view, view)), buffers=buffers)
 
 
 def _padded(view: View, length: int) -> View | None:

@@ -1,7 +1,7 @@
 """A generated program, as plain data: buffers, named constants, and steps that are kernels or PyTorch calls."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -117,6 +117,17 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return [step.kernel for step in self.steps if isinstance(step, NativeStep)]
+
+    def with_views(self, change: Callable[[View], View]) -> "Program":
+        """The same steps, with `change(view)` for each view of a kernel."""
+
+        def changed(step: NativeStep) -> NativeStep:
+            kernel = step.kernel.with_views(change, step.kernel.shape)
+            return replace(step, kernel=replace(kernel, operands=tuple(map(change, kernel.operands))))
+
+        return replace(
+            self, steps=[changed(step) if isinstance(step, NativeStep) else step for step in self.steps]
+        )
 
 
 def names_in(arguments: Any) -> Iterator[str]:

@@ -4,8 +4,7 @@ from torch.fx import Graph, Node
 
 from bf16lab.nn.interaction import pick_pairs
 from bf16lab.transforms.graph import ops
-from bf16lab.transforms.graph.backends.generated import metadata
-from bf16lab.transforms.graph.nodes import aten, calls
+from bf16lab.transforms.graph.nodes import aten, calls, info
 
 #: The operators that multiply in BF16.
 MULTIPLYING = (
@@ -13,6 +12,8 @@ MULTIPLYING = (
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.scaled_dot_product_attention),
     *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d),
 )
+#: These multiply too, but in FP32 unless a kernel is generated for them.
+OTHER_PRODUCTS = (aten.einsum, aten.tensordot, aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
 #: These only move values, so rounding before them equals rounding after.
 _MOVES = (
     *(aten.cat, aten.stack, aten.reshape, aten.flatten, aten.unflatten, aten.transpose, aten.permute),
@@ -24,7 +25,7 @@ def rounded_nodes(graph: Graph) -> set[Node]:
     rounded: set[Node] = set()
 
     def rounds(user: Node, node: Node) -> bool:
-        if metadata.is_kept(user):
+        if info(user).kept:
             return False
         if calls(user, *MULTIPLYING):
             return all(other is not node for other in _added(user))
@@ -37,7 +38,7 @@ def rounded_nodes(graph: Graph) -> set[Node]:
 
 
 def _added(node: Node) -> list[object]:
-    """The arguments of a product that are no factors: a bias, a residual or a mask."""
+    """The arguments of a product that are no factors: a bias or a mask."""
     if calls(node, aten.addmm, aten.baddbmm):
         return [node.args[0]]
     factors = 3 if calls(node, aten.scaled_dot_product_attention) else 2

@@ -1,8 +1,8 @@
 """Run a program: each stretch of kernels is one native call, with PyTorch's calls between two of them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import Any
 
@@ -17,8 +17,8 @@ from bf16lab.transforms.graph.backends.generated.program import Home, Program, S
 
 #: How many sets of input shapes keep their binding. Another takes some milliseconds to make.
 _BINDINGS = 64
-#: Called with each step, its binding, and a function that runs it.
-Around = Callable[[Step, Binding, Callable[[], None]], None]
+#: Called with each step, and a function that runs it.
+Around = Callable[[Step, Callable[[], None]], object]
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,20 @@ class Runner:
 
     def step_through(self, inputs: Sequence[Tensor], around: Around) -> list[Any]:
         """Run the same kernels on the same memory, but each in a native call of its own."""
-        return self._run(inputs, self._plan(one_by_one=True), around)
+        return self._run(inputs, self._single_steps, around)
 
-    @property
-    def workspace_bytes(self) -> int:
+    def run_steps(self, numbers: Sequence[int], binding: Binding, values: dict[str, Any]) -> None:
+        """Run some steps of a program that has no arena, on `values`, to which their results are added."""
+        stages = [replace(self._single_steps[number], freed=[]) for number in numbers]
+        self._run_stages(stages, binding, values, None)
+
+    def workspace(self) -> list[Tensor]:
         """The arenas and the scratch memory that are kept from call to call."""
-        return sum(workspace.arena.nbytes + workspace.scratch.nbytes for workspace in list(self._idle))
+        return [tensor for idle in list(self._idle) for tensor in (idle.arena, idle.scratch)]
+
+    @cached_property
+    def _single_steps(self) -> list[_Stage]:
+        return self._plan(one_by_one=True)
 
     def _plan(self, one_by_one: bool) -> list[_Stage]:
         groups: list[list[Step]] = []
@@ -79,7 +87,7 @@ class Runner:
             end = first
         return stages[::-1]
 
-    def _workspace(self) -> Workspace:
+    def _new_workspace(self) -> Workspace:
         workspace = Workspace(len(self._numbers) + 1)
         for name, constant in self.program.constants.items():
             if name in self._numbers:
@@ -91,20 +99,25 @@ class Runner:
         values: dict[str, Any] = {}
         for name, tensor in zip(self.program.inputs, inputs, strict=True):
             values[name] = layout.conform(tensor) if (layout := binding.layouts.get(name)) else tensor
+        self._run_stages(stages, binding, values, around)
+        return [binding.value_of(output, values) for output in self.program.outputs]
+
+    def _run_stages(
+        self, stages: list[_Stage], binding: Binding, values: dict[str, Any], around: Around | None
+    ) -> None:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = self._workspace()
+            workspace = self._new_workspace()
         try:
             workspace.reserve(binding.schedule)
             for stage in stages:
                 if around is None:
                     _run_stage(stage, binding, workspace, values)
                 else:
-                    around(stage.steps[0], binding, partial(_run_stage, stage, binding, workspace, values))
+                    around(stage.steps[0], partial(_run_stage, stage, binding, workspace, values))
         finally:
             self._idle.append(workspace)
-        return [binding.value_of(output, values) for output in self.program.outputs]
 
 
 def _run_stage(stage: _Stage, binding: Binding, workspace: Workspace, values: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.backends.onednn import autotune
 from bf16lab.transforms.graph.lowering.emitter import Constant, Emitter, Operand, Value
 from bf16lab.transforms.graph.lowering.layers import Layer, lay_out, lower_stock, with_epilogue
-from bf16lab.transforms.graph.nodes import calls, is_constant, operands, traced
+from bf16lab.transforms.graph.nodes import calls, info, is_constant, operands, traced
 from bf16lab.transforms.modules.sharing import lazy_copy
 from bf16lab.transforms.report import Shortfall
 
@@ -65,6 +65,7 @@ def lower_layer(emit: Emitter, layer: Layer, plan: Plan) -> Value:
 
 def _fused(emit: Emitter, layer: Layer) -> Value:
     x = layer.x.result
+    info(layer.node).fused = True
     if layer.has("channels_last") and not _packs(layer):
         lay_out(emit, layer)
     adds, activates = ("conv_add", "linear_add"), ("conv_activation", "linear_activation")

@@ -14,9 +14,9 @@ from bf16lab.kernels.sizes import ceil_divide
 from bf16lab.kernels.terms import RESULT, Term
 from bf16lab.kernels.views import DType, View, memory_order
 from bf16lab.transforms.graph import ops
-from bf16lab.transforms.graph.backends.generated.builder import Builder, require
+from bf16lab.transforms.graph.backends.generated.builder import Builder
+from bf16lab.transforms.graph.backends.generated.errors import require
 from bf16lab.transforms.graph.backends.generated.rules.moves import padded
-from bf16lab.transforms.graph.backends.generated.rules.pointwise import activate
 from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
 
 #: A conv with fewer input channels than this reads a whole line of its window as one tap, where it can.
@@ -34,31 +34,18 @@ def _operand_dtype(builder: Builder) -> DType:
     return "bf16" if builder.low else "fp32"
 
 
-def _epilogue(
-    builder: Builder, bias: Any, residual: View | None, activation: ops.Activation | None
-) -> tuple[Term, DType, tuple[str, ...]]:
-    """The term that follows the sums, the dtype that it is stored in, and the words for it."""
-    term = RESULT if bias is None else RESULT + builder.floats(bias)
-    dtype, operations = _operand_dtype(builder), builder.origin.operations
-    if residual is not None:
-        term, dtype, operations = term + residual, builder.result_dtype([residual]), (*operations, "add")
-    if activation is not None:
-        term, operations = activate(term, activation), (*operations, activation[0])
-    return term, dtype, operations
+def _biased(builder: Builder, bias: Any) -> Term:
+    return RESULT if bias is None else RESULT + builder.floats(bias)
 
 
-def _linear(
-    builder: Builder, x: Any, weight_node: Node, bias: Any, residual: Any = None, activation: Any = None
-) -> View:
-    weight, source = _weight(weight_node), builder.floats(x)
+def _linear(builder: Builder, x: Any, weight_node: Node, bias: Any) -> View:
+    weight, source, dtype = _weight(weight_node), builder.floats(x), _operand_dtype(builder)
     order = [*memory_order(source.strides[:-1]), source.rank - 1]
     layer = Contraction(weight.shape[1], weight.shape[0], builder.low)
-    term, dtype, operations = _epilogue(builder, bias, residual and builder.floats(residual), activation)
     result = builder.allocate(dtype, [*source.shape[:-1], layer.columns], order)
-    rows = builder.with_adjacent_rows(source, _operand_dtype(builder))
-    operands = rows.permuted(order), builder.constants.packed(weight_node, weight, layer)
-    term = term.with_loads(lambda view: view.expanded(result.shape).permuted(order))
-    builder.emit(result.permuted(order), term, layer, operands, operations)
+    rows = builder.with_adjacent_rows(source, dtype).permuted(order)
+    operands = rows, builder.constants.packed(weight_node, weight, layer)
+    builder.emit(result.permuted(order), _biased(builder, bias), layer, operands)
     return result
 
 
@@ -118,8 +105,6 @@ def _conv(
     padding: Sequence[int],
     dilation: Sequence[int],
     groups: int,
-    residual: Any = None,
-    activation: Any = None,
 ) -> View:
     rank = len(stride)
     require(rank <= 2)
@@ -128,14 +113,11 @@ def _conv(
     window = Window(
         pair(weight.shape[2:], 2, 1), pair(stride, rank, 1), pair(padding, rank, 0), pair(dilation, rank, 1)
     )
-    term, dtype, operations = _epilogue(
-        builder, bias, residual and pixels(builder.floats(residual)), activation
-    )
-    result = allocate_image(builder, dtype)
+    result = allocate_image(builder, _operand_dtype(builder))
     layer = Contraction(weight.shape[1], weight.shape[0], builder.low, groups, window)
     layer, image, weight = _quickest_form(builder, layer, pixels(builder.floats(x)), weight)
     operands = image, builder.constants.packed(weight_node, weight, layer)
-    builder.emit(pixels(result), term, layer, operands, operations)
+    builder.emit(pixels(result), _biased(builder, bias), layer, operands)
     return result
 
 
@@ -163,8 +145,7 @@ def _transposed_conv(
             for axis in (0, 1)
         )
     )
-    term, dtype, operations = _epilogue(builder, bias, None, None)
-    result = allocate_image(builder, dtype)
+    term, result = _biased(builder, bias), allocate_image(builder, _operand_dtype(builder))
     image = builder.with_adjacent_rows(pixels(source), _operand_dtype(builder))
     for phases in product(*map(range, strides)):
         target, kernel, before = pixels(result), weight, []
@@ -178,7 +159,7 @@ def _transposed_conv(
             window = Window(pair(kernel.shape[2:], 2, 1), (1, 1), pair(before, 2, 0), dilations)
             layer = Contraction(kernel.shape[1], kernel.shape[0], builder.low, groups, window)
             packed = builder.constants.packed(weight_node, kernel, layer, (phases, strides, paddings))
-            builder.emit(target, term, layer, (image, packed), operations)
+            builder.emit(target, term, layer, (image, packed))
     return result
 
 

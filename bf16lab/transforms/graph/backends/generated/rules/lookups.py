@@ -12,7 +12,8 @@ from bf16lab.kernels.terms import RESULT
 from bf16lab.kernels.views import DType, View
 from bf16lab.nn.embedding import merged_bags
 from bf16lab.nn.interaction import pick_pairs
-from bf16lab.transforms.graph.backends.generated.builder import Builder, require
+from bf16lab.transforms.graph.backends.generated.builder import Builder
+from bf16lab.transforms.graph.backends.generated.errors import require
 from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant, operands
 from bf16lab.transforms.graph.passes.embeddings import lookup_across
 

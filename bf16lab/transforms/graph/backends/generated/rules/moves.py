@@ -10,9 +10,9 @@ import torch
 from bf16lab.kernels.sizes import Size, derived, product
 from bf16lab.kernels.terms import as_term
 from bf16lab.kernels.views import DType, View, memory_order
-from bf16lab.transforms.graph.backends.generated import metadata
-from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
-from bf16lab.transforms.graph.nodes import DROPOUTS, aten
+from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder
+from bf16lab.transforms.graph.backends.generated.errors import require
+from bf16lab.transforms.graph.nodes import DROPOUTS, aten, traced
 
 
 def _reshape(builder: Builder, x: Any, *_: Any) -> View:
@@ -69,7 +69,7 @@ def _pieces(view: View, lengths: Sequence[Size], dim: int) -> list[View]:
 def _split(builder: Builder, x: Any, lengths: Any, dim: int) -> list[View]:
     if isinstance(lengths, (list, tuple)):
         return _pieces(builder.view(x), [builder.number(length) for length in lengths], dim)
-    fakes = metadata.traced(builder.node)
+    fakes = traced(builder.node)
     require(fakes)
     return _pieces(builder.view(x), [builder.shapes.size(fake.shape[dim]) for fake in fakes], dim)
 

@@ -9,10 +9,9 @@ import torch
 from bf16lab.kernels.terms import Operand, Term, apply, as_term
 from bf16lab.kernels.views import View, memory_order
 from bf16lab.transforms.graph import nodes
-from bf16lab.transforms.graph.backends.generated import metadata
-from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
-from bf16lab.transforms.graph.nodes import aten
-from bf16lab.transforms.graph.ops import Activation
+from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder
+from bf16lab.transforms.graph.backends.generated.errors import require
+from bf16lab.transforms.graph.nodes import aten, traced
 from bf16lab.transforms.graph.passes.heads import rotated
 
 _POWERS: dict[Any, Callable[[Term], Term]] = {
@@ -63,24 +62,12 @@ def _divide(left: Term, right: Term, rounding: str | None = None) -> Term:
     return left / right
 
 
-def activate(x: Term, activation: Activation) -> Term:
-    """The activation that a pass gave to a linear or a conv."""
-    name, scalars, algorithm = activation
-    special: dict[str, Callable[..., Term]] = {
-        "gelu": partial(_gelu, approximate=algorithm),
-        "swish": partial(apply, "silu"),
-        "hardtanh": _clamp,
-        "leaky_relu": _leaky_relu,
-    }
-    return special.get(name, partial(apply, name))(x, *scalars)
-
-
 _SAME_NAME = (
     "mul maximum minimum neg abs floor sqrt rsqrt reciprocal exp expm1 log log1p tanh erf sigmoid relu silu "
     "mish hardsigmoid hardswish"
 )
 #: These take terms in place of their tensors and numbers.
-_ARITHMETIC: dict[Any, Callable[..., Term]] = {
+ARITHMETIC: dict[Any, Callable[..., Term]] = {
     **{getattr(aten, name): partial(apply, name) for name in _SAME_NAME.split()},
     aten.add: lambda left, right, alpha: left + _scaled(right, alpha),
     aten.sub: lambda left, right, alpha: left - _scaled(right, alpha),
@@ -113,7 +100,7 @@ _LOGIC: dict[Any, Callable[..., Term]] = {
 
 
 def _traced_dtype(builder: Builder) -> torch.dtype | None:
-    return getattr(metadata.traced(builder.node), "dtype", None)
+    return getattr(traced(builder.node), "dtype", None)
 
 
 def _term(builder: Builder, formula: Callable[..., Term], arguments: Sequence[Any]) -> Term:
@@ -139,7 +126,7 @@ def _convert(builder: Builder, x: Any, *_: Any) -> View:
     """A model's own `.float()` keeps what follows it in FP32."""
     require(not nodes.arguments(builder.node).get("copy"))
     source, dtype = builder.view(x), _traced_dtype(builder)
-    require(dtype in (torch.float32, torch.bool) and metadata.traced(builder.node).device.type == "cpu")
+    require(dtype in (torch.float32, torch.bool) and traced(builder.node).device.type == "cpu")
     if dtype == torch.bool:
         return source if source.dtype == "bool" else builder.pointwise(apply("ne", source, 0), "bool")
     if source.dtype == "fp32" or (source.dtype == "bf16" and builder.rounded):
@@ -182,7 +169,7 @@ def _rotated(builder: Builder, x: Any, cos: Any, signed_sin: Any) -> View:
 
 
 RULES: dict[Any, Callable[..., Any]] = {
-    **{target: partial(_arithmetic, formula) for target, formula in _ARITHMETIC.items()},
+    **{target: partial(_arithmetic, formula) for target, formula in ARITHMETIC.items()},
     **{target: partial(_logic, formula) for target, formula in _LOGIC.items()},
     aten.to: _convert,
     aten.type_as: _convert,

@@ -8,11 +8,15 @@ import torch
 from torch.fx import Node
 
 from bf16lab.kernels.kernel import Attention, Matmul
-from bf16lab.kernels.sizes import Size, product
+from bf16lab.kernels.sizes import Size, estimate, product
 from bf16lab.kernels.terms import RESULT, Term
 from bf16lab.kernels.views import View
-from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder, require
+from bf16lab.transforms.graph.backends.generated.builder import FLOATS, Builder
+from bf16lab.transforms.graph.backends.generated.errors import UnsupportedError, require
 from bf16lab.transforms.graph.nodes import aten, evaluate, is_constant
+
+#: Each thread packs the whole right matrix for itself. A single one with more elements is left to PyTorch.
+_LARGE_MATRIX = 1 << 20
 
 
 def _multiply(builder: Builder, left: View, right: View, term: Term = RESULT) -> View:
@@ -24,6 +28,7 @@ def _multiply(builder: Builder, left: View, right: View, term: Term = RESULT) ->
     pairs = zip_longest(reversed(left.shape[:-2]), reversed(right.shape[:-2]), fillvalue=1)
     batch = [second if first == 1 else first for first, second in pairs][::-1]
     rows, depth, columns = *left.shape[-2:], right.shape[-1]
+    require(product(batch) != 1 or estimate(depth * columns) <= _LARGE_MATRIX)
     result = builder.allocate("bf16" if builder.low else "fp32", [*batch, rows, columns])
     operands = left.expanded([*batch, rows, depth]), right.expanded([*batch, depth, columns])
     builder.emit(result, term, Matmul(builder.low), operands)
@@ -48,18 +53,28 @@ def _linear(builder: Builder, x: Any, weight: Any, bias: Any) -> View:
     return _multiply(builder, builder.floats(x), matrix.permuted([1, 0]), term)
 
 
-def _einsum(builder: Builder, equation: str, tensors: Sequence[Any], _path: Any) -> View:
-    """Two tensors, each of whose indices is in the other one or in the result."""
+def einsum_indices(equation: str) -> tuple[str, str, str] | None:
+    """The indices of two tensors and of the result, if the equation is a matmul of them."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
-    require(arrow and len(tensors) == 2 and "." not in equation)
-    first, second = inputs.split(",")
-    require(all(len(set(letters)) == len(letters) for letters in (first, second)))
+    first, _, second = inputs.partition(",")
+    plain = all(letters.isalpha() and len(set(letters)) == len(letters) for letters in (first, second))
+    summed = set(first) - set(output)
+    return (
+        (first, second, output)
+        if arrow and plain and summed and summed == set(second) - set(output)
+        else None
+    )
+
+
+def _einsum(builder: Builder, equation: str, tensors: Sequence[Any], _path: Any) -> View:
+    if (indices := einsum_indices(equation)) is None:
+        raise UnsupportedError
+    first, second, output = indices
     batch, rows, columns = (
         [letter for letter in output if (letter in first, letter in second) == where]
         for where in ((True, True), (True, False), (False, True))
     )
     summed = [letter for letter in first if letter not in output]
-    require(summed and set(summed) == set(second) - set(output))
     views = [builder.floats(tensor, builder.low) for tensor in tensors]
     sizes = dict(zip(first, views[0].shape, strict=True))
     require(

@@ -10,7 +10,8 @@ from bf16lab.kernels.kernel import Pool, Window
 from bf16lab.kernels.sizes import Size, product
 from bf16lab.kernels.terms import RESULT, Term, apply, as_term
 from bf16lab.kernels.views import View, memory_order
-from bf16lab.transforms.graph.backends.generated.builder import Builder, require
+from bf16lab.transforms.graph.backends.generated.builder import Builder
+from bf16lab.transforms.graph.backends.generated.errors import require
 from bf16lab.transforms.graph.backends.generated.rules.layers import allocate_image, pair, pixels
 from bf16lab.transforms.graph.backends.generated.rules.pointwise import affine, per_channel
 from bf16lab.transforms.graph.nodes import aten
@@ -102,7 +103,9 @@ def _softmax(builder: Builder, x: Any, dim: int, dtype: Any, logarithm: bool = F
         shifted = row - _reduced("max", row, length)
         total = _reduced("sum", apply("decay", shifted), length)
         return (
-            shifted - apply("log", total) if logarithm else apply("decay", shifted) * apply("reciprocal", total)
+            shifted - apply("log", total)
+            if logarithm
+            else apply("decay", shifted) * apply("reciprocal", total)
         )
 
     return _along_rows(builder, builder.floats(x), [dim], formula)

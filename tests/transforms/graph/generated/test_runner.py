@@ -112,18 +112,20 @@ def test_memory_stays_flat_over_many_sizes_and_attention_needs_no_square():
     longest = torch.randn(2, 4096, 8)
     assert_near(fast(longest)[:, :300], in_fp64(model, (longest[:, :300],)), 1e-5)
     runner = runners(fast)[-1]
-    held = runner.workspace_bytes
+    held = sum(tensor.nbytes for tensor in runner.workspace())
     for length in range(6, 150):
         fast(longest[:, :length])
     assert fast.optimization.graphs == 2
-    assert runner.workspace_bytes == held < torch.get_num_threads() * 3 * 2**20
+    assert sum(tensor.nbytes for tensor in runner.workspace()) == held < torch.get_num_threads() * 3 * 2**20
     assert runner.bind.cache_info().currsize < 100
 
 
 def test_code_is_freed_with_its_model(monkeypatch):
     launch.launcher()
     made, compile_module = weakref.WeakSet(), compiler.MachineCode.__init__
-    monkeypatch.setattr(compiler.MachineCode, "__init__", lambda code, *args: made.add(code) or compile_module(code, *args))
+    monkeypatch.setattr(
+        compiler.MachineCode, "__init__", lambda code, *args: made.add(code) or compile_module(code, *args)
+    )
     fast = generated(mlp(), (torch.randn(2, 24),))
     assert len(made) == 1
     del fast

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import replace
 
-import hook
 import pytest
 import torch
 from guard_pages import guard_allocations, guarded, guarded_empty
@@ -13,9 +12,7 @@ from bf16lab import Recipe, optimize
 from bf16lab.transforms.graph.backends.generated.binding import Layout
 from bf16lab.transforms.graph.backends.generated.program import Home, TorchStep
 from bf16lab.transforms.graph.backends.generated.runner import Runner
-
-hook.on()
-hook.verbose[0] = False
+from bf16lab.transforms.inference.assembly import regions_of
 
 
 class Function(nn.Module):
@@ -34,14 +31,17 @@ class Function(nn.Module):
 
 def generated(model, inputs, precision="fp32", **options):
     fast = optimize(
-        model, inputs, Recipe(precision=precision, layout="channels_last", fusion="graph", **options)
+        model,
+        inputs,
+        Recipe(precision=precision, layout="channels_last", fusion="graph", kernels="generated", **options),
     )
     assert fast.optimization.graphs == 1, fast.optimization
     return fast
 
 
 def runners(fast):
-    return hook.last
+    (region,) = regions_of(fast).attached
+    return [entry.built.lowered.run for entry in region.graphs.entries]
 
 
 def titles(fast):

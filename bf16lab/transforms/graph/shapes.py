@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Graph
 
 from bf16lab.kernels.sizes import Size, derived, input_size, product
+from bf16lab.transforms.graph.nodes import info, traced
 
 #: By the names of their classes in sympy and PyTorch.
 _FUNCTIONS = {
@@ -18,25 +20,26 @@ _FUNCTIONS = {
 }
 
 
-class UnsupportedError(Exception):
-    """No kernel can do this node's work, so PyTorch will."""
+class UnknownSizeError(Exception):
+    """A size does not follow from the inputs' shapes, as that of `nonzero`'s result does not."""
 
 
 class Shapes:
-    def __init__(self, traced_inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._known: dict[Any, Size] = {}
-        for index, fake in enumerate(traced_inputs):
-            sizes: Sequence[Any] = fake.shape
+        for node in graph.find_nodes(op="placeholder"):
+            if (index := info(node).input) is None:
+                continue
+            sizes: Sequence[Any] = traced(node).shape
             for dim, size in enumerate(sizes):
                 if isinstance(size, torch.SymInt) and not size.node.expr.is_Integer:
                     self._known.setdefault(size.node.expr, input_size(index, dim))
 
-    def size(self, traced: int | torch.SymInt) -> Size:
-        """Raises `UnsupportedError` for a size that depends on values, as the size of `nonzero`'s result does."""
-        return traced if isinstance(traced, int) else self._converted(traced.node.expr)
+    def size(self, size: int | torch.SymInt) -> Size:
+        return size if isinstance(size, int) else self._converted(size.node.expr)
 
-    def sizes(self, traced: Iterable[int | torch.SymInt]) -> tuple[Size, ...]:
-        return tuple(map(self.size, traced))
+    def sizes(self, sizes: Iterable[int | torch.SymInt]) -> tuple[Size, ...]:
+        return tuple(map(self.size, sizes))
 
     def _converted(self, expression: Any) -> Size:
         if expression.is_Integer:
@@ -52,6 +55,6 @@ class Shapes:
             elif function := _FUNCTIONS.get(type(expression).__name__):
                 size = derived(function, *parts)
             else:
-                raise UnsupportedError
+                raise UnknownSizeError
             self._known[expression] = size
         return self._known[expression]
