@@ -1,6 +1,7 @@
 """Small models and independent checks that the tests share."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 from bf16lab import Recipe
 from bf16lab.core import _onednn
+from bf16lab.kernels.launch import Workspace
 
 GRAPH = Recipe(layout="channels_last", fusion="graph")
 BF16 = Recipe(precision="bf16")
 BF16_GRAPH = Recipe(precision="bf16", layout="channels_last", fusion="graph")
+ONEDNN = Recipe(layout="channels_last", fusion="graph", kernels="onednn")
+BF16_ONEDNN = Recipe(precision="bf16", layout="channels_last", fusion="graph", kernels="onednn")
 #: Each casting, and each fusion level but `compile`, which is slow.
 RECIPES = [
     GRAPH,
@@ -23,6 +27,7 @@ RECIPES = [
     Recipe(precision="bf16", casting="full", layout="channels_last"),
     Recipe(precision="bf16", fusion="fold"),
     BF16_GRAPH,
+    BF16_ONEDNN,
     Recipe(precision="bf16", casting="full", layout="channels_last", fusion="graph"),
     Recipe(precision="bf16", casting="autocast", fusion="graph"),
 ]
@@ -107,11 +112,30 @@ def assert_agrees(model, fast, *args, **kwargs):
 
 
 class Dispatched(TorchDispatchMode):
-    """Records what really reaches PyTorch's kernels."""
+    """Records what really reaches PyTorch's kernels, or generated ones."""
 
     def __init__(self):
         super().__init__()
         self.calls = []
+
+    def __enter__(self):
+        """Generated products count as linears, each with an empty tensor of the dtype that it multiplies in."""
+        run = Workspace.run
+
+        def recorded(workspace, schedule, first, end):
+            for entry in schedule.library.entries[first:end]:
+                if entry.kernel.flops != 0:
+                    dtype = torch.bfloat16 if entry.kernel.primitive.low else torch.float32
+                    self.calls.append(("generated linear", [torch.empty(0, dtype=dtype)]))
+            run(workspace, schedule, first, end)
+
+        self.patch = mock.patch.object(Workspace, "run", recorded)
+        self.patch.start()
+        return super().__enter__()
+
+    def __exit__(self, *details):
+        self.patch.stop()
+        return super().__exit__(*details)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         self.calls.append((str(func), [arg for arg in args if isinstance(arg, torch.Tensor)]))

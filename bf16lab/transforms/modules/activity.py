@@ -1,6 +1,7 @@
 """Follow a forward through Python's profiler: which functions run, and which calls reach outside the model."""
 
 import dis
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -45,18 +46,28 @@ class Activity:
         #: Each of torch's generators that was reseeded, with its state before.
         self.reseeded: dict[torch.Generator, torch.Tensor] = {}
         self._muted: FrameType | None = None
+        self._thread, self._collecting = threading.get_ident(), False
 
     def __enter__(self) -> "Activity":
         self._earlier = sys.getprofile()
+        gc.callbacks.append(self._collection)
         sys.setprofile(self._event)
         return self
 
     def __exit__(self, *_: object) -> None:
         sys.setprofile(self._earlier if callable(self._earlier) else None)
+        gc.callbacks.remove(self._collection)
         if hasattr(self._earlier, "enable"):  # cProfile is not a Python function.
             self._earlier.enable()  # type: ignore[union-attr]
 
+    def _collection(self, phase: str, _: object) -> None:
+        """The finalizers that the garbage collector runs, such as those of compiled code, are not the model's."""
+        if threading.get_ident() == self._thread:
+            self._collecting = phase == "start"
+
     def _event(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._collecting or frame.f_code is self._collection.__code__:
+            return
         if self._muted is not None:
             if event == "return" and frame is self._muted:
                 self._muted = None

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16_GRAPH, Net, assert_agrees, distance
+from helpers import BF16_ONEDNN, Net, assert_agrees, distance
 from torch import nn
 
 from bf16lab import optimize
@@ -51,7 +51,7 @@ def attending(gain):
 def test_the_pass_serves_other_masks_and_sizes(bf16_kernels, monkeypatch):
     monkeypatch.setattr(autotune, "clearly_quicker", lambda *_: True)
     model, x = attending(1), torch.randn(2, 64, 64)
-    fast = optimize(model, (x, torch.ones(2, 64, dtype=torch.bool)), BF16_GRAPH)
+    fast = optimize(model, (x, torch.ones(2, 64, dtype=torch.bool)), BF16_ONEDNN)
     assert fast.optimization.counts["attention_matmuls"] == 2
     for batch, length, seen in [(2, 64, 20), (2, 64, 0), (3, 80, 5), (4, 3, 2)]:
         assert_agrees(
@@ -63,7 +63,7 @@ def test_the_pass_serves_other_masks_and_sizes(bf16_kernels, monkeypatch):
 def test_large_scores_stay_on_the_fused_kernel(bf16_kernels, monkeypatch):
     monkeypatch.setattr(autotune, "clearly_quicker", lambda *_: True)
     model, inputs = attending(100), (torch.randn(2, 64, 64), torch.ones(2, 64, dtype=torch.bool))
-    fast = optimize(model, inputs, BF16_GRAPH)
+    fast = optimize(model, inputs, BF16_ONEDNN)
     assert "attention_matmuls" not in fast.optimization.counts
     assert "too large to round" in repr(fast.optimization)
     assert distance(model(*inputs), fast(*inputs)) < 0.3

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import BF16_GRAPH, GRAPH, Net, assert_agrees, dispatched, needs_onednn
+from helpers import BF16_GRAPH, GRAPH, ONEDNN, Net, assert_agrees, dispatched, needs_onednn
 from torch import nn
 
 from bf16lab import optimize
@@ -62,7 +62,7 @@ def test_repeated_work_runs_once():
         return m.layer(x.exp() * x) + m.layer(x.exp() + 1).sum()
 
     model, x = Net(forward, layer=nn.Linear(8, 8)), torch.randn(2, 8)
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     assert_agrees(model, fast, x)
     assert len(dispatched(fast, x).named("aten.exp.")) == 1
 

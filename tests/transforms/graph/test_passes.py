@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import (
-    BF16_GRAPH,
-    GRAPH,
+    BF16_ONEDNN,
+    ONEDNN,
     Net,
     assert_agrees,
     cnn,
@@ -30,7 +30,7 @@ pytestmark = needs_onednn
 
 
 @pytest.fixture(
-    params=[GRAPH, BF16_GRAPH, replace(BF16_GRAPH, casting="full")], ids=lambda recipe: recipe.label
+    params=[ONEDNN, BF16_ONEDNN, replace(BF16_ONEDNN, casting="full")], ids=lambda recipe: recipe.label
 )
 def fused(request, bf16_kernels):
     def build(model, *args):
@@ -58,7 +58,7 @@ def test_a_residual_block(fused):
 
 def test_what_is_reported_is_what_runs():
     x = images()
-    names = [name for name, _ in dispatched(optimize(cnn(), (x,), GRAPH), x).calls]
+    names = [name for name, _ in dispatched(optimize(cnn(), (x,), ONEDNN), x).calls]
     assert sum("mkldnn._convolution_pointwise" in name for name in names) == 2
     assert not [
         name for name in names if any(word in name for word in ("batch_norm", "relu", "add", "aten.conv"))
@@ -195,7 +195,7 @@ def test_attention_block(fused):
     )
     report = fused(model, torch.randn(2, 5, 8))
     assert (report.counts["merge_linears"], report.counts["prepack_weights"]) == (1, 2)
-    if fused.recipe == BF16_GRAPH:
+    if fused.recipe == BF16_ONEDNN:
         assert report.left == [("out", 'the residual stream stays in FP32 unless casting="full"')]
     else:
         assert report.counts["linear_add"] == 1
@@ -213,7 +213,7 @@ def test_matmuls_with_weights_count_as_linears(fused):
 def test_constants_fold_and_random_numbers_do_not():
     model = Net(lambda m, x: x * torch.arange(4).exp() + torch.rand(4), unused=nn.Linear(1, 1))
     x = torch.ones(2, 4)
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     assert not dispatched(fast, x).named("exp", "arange")
     assert not torch.equal(fast(x), fast(x))
 
@@ -227,7 +227,7 @@ def test_a_table_is_stored_low_only_where_every_reader_rounds():
     def table_dtypes(model, *args):
         return {
             tensors[0].dtype
-            for tensors in dispatched(optimize(model, args, BF16_GRAPH), *args).named("embedding")
+            for tensors in dispatched(optimize(model, args, BF16_ONEDNN), *args).named("embedding")
         }
 
     assert table_dtypes(DLRM(50), torch.rand(8, 13), torch.randint(50, (8, 26))) == {torch.bfloat16}
@@ -244,7 +244,7 @@ def test_an_id_outside_its_table_never_reads_a_neighbour(bad):
         lambda m, ids: torch.cat([t(ids[:, 2 - i]) for i, t in enumerate(m.tables)], -1), tables=tables
     )
     ids = torch.tensor([[6, 4, 0], [1, 2, 3]])
-    fast = optimize(model, (ids,), GRAPH)
+    fast = optimize(model, (ids,), ONEDNN)
     assert len(dispatched(fast, ids).named("embedding")) == 1
     assert_agrees(model, fast, ids)
     with pytest.raises(IndexError):
@@ -258,7 +258,7 @@ def test_embedding_bags_merge(mode):
 
     model = Net(forward, bags=nn.ModuleList(nn.EmbeddingBag(rows, 4, mode=mode) for rows in (5, 9)))
     first = [torch.tensor([1, 4, 4]), torch.tensor([8, 0, 2, 3])], torch.tensor([[0, 1, 3], [0, 0, 2]])
-    fast = optimize(model, first, GRAPH)
+    fast = optimize(model, first, ONEDNN)
     assert_agrees(model, fast, *first)
     assert_agrees(
         model, fast, [torch.tensor([0, 3]), torch.tensor([7, 7, 1, 5, 6])], torch.tensor([[0, 1], [0, 4]])
@@ -283,14 +283,16 @@ def test_a_view_after_a_conv_with_two_ranks(recipe):
 @pytest.mark.parametrize("layout", ["native", "channels_last"])
 def test_activations_use_the_recipes_layout(fusion, layout):
     x = images()
-    ((pooled,),) = dispatched(optimize(cnn(), (x,), Recipe(layout=layout, fusion=fusion)), x).named("mean")
+    ((pooled,),) = dispatched(
+        optimize(cnn(), (x,), Recipe(layout=layout, fusion=fusion, kernels="onednn")), x
+    ).named("mean")
     assert pooled.is_contiguous() == (layout == "native")
 
 
 def test_both_sides_of_a_branch_on_a_value_stay_right_and_fused():
     model = Net(lambda m, x: m.high(x) if x.sum() > 0 else m.low(x), high=mlp(), low=mlp())
     x = torch.rand(3, 16)
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     assert_agrees(model, fast, x)
     assert_agrees(model, fast, -x)
     assert [module for name, module in fast.optimization.passes if name == "linear_activation"] == [
@@ -305,7 +307,7 @@ def test_both_sides_of_a_branch_on_a_value_stay_right_and_fused():
 def test_hooks_keep_running_and_the_rest_is_fused():
     model, x, seen = nn.Sequential(mlp(), nn.Sequential(mlp(4))), torch.randn(3, 16), []
     model[1][0][0].register_forward_hook(lambda module, args, output: seen.append(output) or output * 2)
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     seen.clear()
     assert_agrees(model, fast, x)
     torch.testing.assert_close(*seen)
@@ -320,7 +322,7 @@ def test_a_wrong_rewrite_is_never_used(monkeypatch):
 
     monkeypatch.setitem(epilogues.PASSES, "conv_add", wrong)
     model, x = mlp(), torch.randn(3, 16)
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     assert_agrees(model, fast, x)
     assert "another result" in fast.optimization.notes[0]
 
@@ -328,12 +330,13 @@ def test_a_wrong_rewrite_is_never_used(monkeypatch):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_nan_is_never_hidden(activation):
     model = Net(lambda m, x: m.act(m.layer(x.log())), layer=nn.Linear(4, 4), act=ACTIVATIONS[activation])
-    fast = optimize(model, (torch.rand(2, 4),), GRAPH)
+    fast = optimize(model, (torch.rand(2, 4),), ONEDNN)
     x = torch.tensor([[1.0, 2, 3, 4], [1, -1, 1, 1]])
     torch.testing.assert_close(fast(x), model(x), equal_nan=True)
 
 
-PASSES = [name for name in PASS_NAMES if name not in ("attention_matmuls", "cuda_graph")]
+ELSEWHERE = ("attention_matmuls", "generate_kernels", "fuse_pointwise", "cuda_graph")
+PASSES = [name for name in PASS_NAMES if name not in ELSEWHERE]
 
 
 @pytest.mark.parametrize("name", PASSES)
@@ -346,7 +349,7 @@ def test_each_pass_can_be_skipped(name):
 
     model = Net(forward, cnn=cnn(), dlrm=DLRM(9), **{key: nn.Linear(13, 13) for key in "abc"})
     inputs = images(), torch.rand(2, 13), torch.randint(9, (2, 26))
-    fast = optimize(model, inputs, replace(GRAPH, skip_passes=name))
+    fast = optimize(model, inputs, replace(ONEDNN, skip_passes=name))
     assert_agrees(model, fast, *inputs)
     missing = set(PASSES) - set(fast.optimization.counts)
     dependent = {"fold_constants": ["dot_interaction"], "fold_batch_norm": ["conv_add", "conv_activation"]}
@@ -355,7 +358,7 @@ def test_each_pass_can_be_skipped(name):
 
 def test_a_kept_module_costs_only_its_own_fusion(bf16_kernels):
     model, x = cnn(), images()
-    fast = optimize(model, (x,), replace(BF16_GRAPH, keep_fp32="bn2"))
+    fast = optimize(model, (x,), replace(BF16_ONEDNN, keep_fp32="bn2"))
     assert_agrees(model, fast, x)
     assert [name for name, module in fast.optimization.passes if module == "conv1"][:2] == [
         "fold_batch_norm",
@@ -367,7 +370,7 @@ def test_a_kept_module_costs_only_its_own_fusion(bf16_kernels):
 def test_without_onednn_the_portable_passes_still_run(monkeypatch):
     monkeypatch.setattr(_onednn.platform, "machine", lambda: "arm64")
     model, x = cnn(), images()
-    fast = optimize(model, (x,), GRAPH)
+    fast = optimize(model, (x,), ONEDNN)
     assert_agrees(model, fast, x)
     assert fast.optimization.counts == {"fold_batch_norm": 2, "channels_last": 2}
     assert {module for module, why in fast.optimization.left if "lacks oneDNN" in why} == {

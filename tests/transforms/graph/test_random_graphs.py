@@ -4,6 +4,7 @@ import copy
 import os
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -79,8 +80,8 @@ def network(rng):
     )
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_every_pass_keeps_the_result(seed, bf16_kernels):
+@pytest.mark.parametrize(("seed", "kernels"), [*product(SEEDS, ["onednn"]), *product(SEEDS[::4], ["auto"])])
+def test_every_pass_keeps_the_result(seed, kernels, bf16_kernels):
     rng = random.Random(seed)
     model = network(rng)
     exact = copy.deepcopy(model).double()
@@ -92,7 +93,7 @@ def test_every_pass_keeps_the_result(seed, bf16_kernels):
         keep_fp32=rng.sample(["convs.1", "norms"], rng.randrange(2)),
     )
     for recipe, tolerance in [(GRAPH, 1e-5), (low, 0.04)]:
-        fast = optimize(model, (torch.randn(shapes[0]),), recipe)
+        fast = optimize(model, (torch.randn(shapes[0]),), replace(recipe, kernels=kernels))
         for shape in shapes:
             x = torch.randn(shape)
             for expected, actual in zip(exact(x.double()), fast(x), strict=True):

@@ -35,7 +35,10 @@ def test_a_graph_rounds_where_stock_autocast_does():
     model, ids = tied()
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         expected = model(ids).float()
-    assert distance(expected, optimize(model, (ids,), replace(BF16, fusion="graph"))(ids)) < 1e-3
+    assert (
+        distance(expected, optimize(model, (ids,), replace(BF16, fusion="graph", kernels="onednn"))(ids))
+        < 1e-3
+    )
 
 
 def test_full_is_model_to_dtype():
@@ -63,7 +66,9 @@ def test_matmuls_run_in_the_precision_that_the_label_names(recipe):
 @castings
 def test_a_kept_module_reads_the_original_of_a_tied_weight(fusion, casting):
     model, ids = tied()
-    fast = optimize(model, (ids,), replace(BF16, casting=casting, fusion=fusion, keep_fp32="head"))
+    fast = optimize(
+        model, (ids,), replace(BF16, casting=casting, fusion=fusion, kernels="onednn", keep_fp32="head")
+    )
     log = dispatched(fast, ids)
     assert log.matmul_dtypes == [torch.bfloat16, torch.float32]
     weight = log.named("mm.", "linear")[-1][1].to_dense()

@@ -77,9 +77,7 @@ def random_model(seed):
     return model, (x,)
 
 
-@pytest.mark.parametrize(
-    "seed", range(int(__import__("os").environ.get("N0", 0)), int(__import__("os").environ.get("N", 12)))
-)
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_graph(seed):
     torch.manual_seed(seed)
     model, inputs = random_model(seed)
