@@ -53,7 +53,15 @@ def _as_tensors(output: Any) -> dict[str, Tensor]:
 
 
 def paired(reference: Any, actual: Any) -> list[tuple[str, Tensor, Tensor]]:
-    """The tensors of two outputs side by side, under their paths. Numbers, arrays and text count as tensors."""
+    """The tensors of two outputs side by side, under their paths. Numbers, arrays and text count as tensors.
+
+    Args:
+        reference: The FP32 model's output.
+        actual: The output to judge, of the same structure.
+
+    Returns:
+        (path, reference, actual) for each. `MismatchError` is raised where paths or shapes differ.
+    """
     expected, found = _as_tensors(reference), _as_tensors(actual)
     if expected.keys() != found.keys():
         raise MismatchError(f"The outputs hold different tensors: {sorted(expected.keys() ^ found.keys())}.")
@@ -67,6 +75,7 @@ def paired(reference: Any, actual: Any) -> list[tuple[str, Tensor, Tensor]]:
 
 
 def is_inexact(tensor: Tensor) -> bool:
+    """Whether a tensor holds floating-point or complex numbers."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
@@ -74,6 +83,13 @@ def relative_l2(reference: Tensor, actual: Tensor) -> float:
     """|actual - reference| / |reference|, in FP64.
 
     NaN and inf are left out where both tensors have the same one, and make the error infinite elsewhere.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        The error: 0 for equal tensors, and infinite for any difference from zeros.
     """
     wide = torch.complex128 if reference.is_complex() else torch.float64
     expected, found = (t.detach().to_dense().to("cpu", wide) for t in (reference, actual))
@@ -91,7 +107,15 @@ def relative_l2(reference: Tensor, actual: Tensor) -> float:
 
 
 def new_nonfinite(reference: Tensor, actual: Tensor) -> int:
-    """How many values are NaN or inf where the reference's are finite."""
+    """How many values are NaN or inf where the reference's are finite.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        The count.
+    """
     return 0 if actual.sum().isfinite() else int((reference.isfinite() & ~actual.isfinite()).sum())
 
 
@@ -110,7 +134,16 @@ def real_positions(kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def unpadded(reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor, Tensor]]:
-    """As `paired`, without the padded positions of each (batch, length, features) output."""
+    """Pair two outputs' tensors, without the padded positions of each (batch, length, features) one.
+
+    Args:
+        reference: The FP32 model's output.
+        actual: The output to judge, of the same structure.
+        kwargs: The call's keyword inputs, whose masks say which positions are padding.
+
+    Returns:
+        (path, reference, actual) for each.
+    """
     masks = real_positions(kwargs)
     pairs = []
     for name, expected, found in paired(reference, actual):
@@ -125,6 +158,14 @@ def worst_error(reference: Any, actual: Any, kwargs: Mapping[str, Any] | None = 
     """The relative L2 error of the worst floating-point output, padding left out.
 
     An output of integers alone, such as class ids, is scored by the share of them that changed.
+
+    Args:
+        reference: The FP32 model's output.
+        actual: The output to judge, of the same structure.
+        kwargs: The call's keyword inputs, whose masks say which positions are padding.
+
+    Returns:
+        The error, which is infinite where there is a new NaN or inf.
     """
     pairs = unpadded(reference, actual, kwargs or {})
     errors = [relative_l2(a, b) for _, a, b in pairs if is_inexact(a)]
@@ -132,6 +173,15 @@ def worst_error(reference: Any, actual: Any, kwargs: Mapping[str, Any] | None = 
 
 
 def changed_share(reference: Tensor, actual: Tensor) -> float:
+    """The share of elements that differ.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        A share from 0 to 1.
+    """
     return int((reference != actual).sum()) / max(reference.numel(), 1)
 
 
@@ -148,7 +198,15 @@ def _log_probabilities(scores: Tensor, probabilities: bool) -> Tensor:
 
 
 def kl_divergence(reference: Tensor, actual: Tensor) -> float:
-    """KL(reference || actual) in nats, averaged over rows. Takes logits, or probabilities that sum to 1."""
+    """KL(reference || actual) in nats, averaged over rows. Takes logits, or probabilities that sum to 1.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        The divergence, which is infinite where `actual` has NaN.
+    """
     probabilities = bool((reference >= 0).all() and ((reference.sum(-1) - 1).abs() < 1e-3).all())
     total = 0.0
     rows = max(1, (1 << 20) // reference.shape[-1])  # In pieces, since FP64 copies of logits are large.
@@ -159,13 +217,29 @@ def kl_divergence(reference: Tensor, actual: Tensor) -> float:
 
 
 def top1_changed(reference: Tensor, actual: Tensor) -> float:
-    """The share of rows whose best choice changed. A row with a new NaN counts as changed."""
+    """The share of rows whose best choice changed. A row with a new NaN counts as changed.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        A share from 0 to 1.
+    """
     broken = actual.isnan().any(-1) & ~reference.isnan().any(-1)
     return changed_share(reference.argmax(-1), actual.argmax(-1).masked_fill(broken, -1))
 
 
 def ranks_changed(reference: Tensor, actual: Tensor) -> float:
-    """The share of rows in which the best five are no longer the same ones in the same strict order."""
+    """The share of rows in which the best five are no longer the same ones in the same strict order.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        A share from 0 to 1.
+    """
     best = reference.topk(min(5, reference.shape[-1]))
     now = actual.gather(-1, best.indices)
     reordered = (best.values.diff() < 0) & ~(now.diff() < 0)
@@ -174,7 +248,16 @@ def ranks_changed(reference: Tensor, actual: Tensor) -> float:
 
 
 def describe_outputs(reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A row of `study.outputs` for each tensor."""
+    """Measure each tensor of an output in every way that applies to it.
+
+    Args:
+        reference: The FP32 model's output.
+        actual: The output to judge, of the same structure.
+        kwargs: The call's keyword inputs, whose masks say which positions are padding.
+
+    Returns:
+        A row of `study.outputs` for each tensor.
+    """
     rows = []
     for name, expected, found in unpadded(reference, actual, kwargs):
         row: dict[str, Any] = {"output": name or "output"}
@@ -197,7 +280,17 @@ METRICS = ("relative", "centred", "kl", "top1")
 
 
 def score(metric: Metric, reference: Any, actual: Any, kwargs: Mapping[str, Any]) -> float:
-    """The metric of the worst output that it applies to."""
+    """Score an output by one metric.
+
+    Args:
+        metric: A name in `METRICS`, or a function of (FP32 output, output).
+        reference: The FP32 model's output.
+        actual: The output to judge, of the same structure.
+        kwargs: The call's keyword inputs, whose masks say which positions are padding.
+
+    Returns:
+        The metric of the worst tensor that it applies to.
+    """
     if callable(metric):
         return float(metric(reference, actual))
     if metric == "relative":
@@ -218,7 +311,15 @@ def score(metric: Metric, reference: Any, actual: Any, kwargs: Mapping[str, Any]
 
 
 def centred_l2(reference: Tensor, actual: Tensor) -> float:
-    """Relative L2 without each row's mean. A shared offset means nothing, and makes any error look small."""
+    """Relative L2 without each row's mean. A shared offset means nothing, and makes any error look small.
+
+    Args:
+        reference: The FP32 tensor.
+        actual: The tensor to judge, of the same shape.
+
+    Returns:
+        The error, as in `relative_l2`.
+    """
     if relative_l2(reference, actual) == math.inf:
         return math.inf
     expected, found = (tensor.double().nan_to_num(0, 0, 0) for tensor in (reference, actual))

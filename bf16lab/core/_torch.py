@@ -31,6 +31,11 @@ def forward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
     return [module._forward_pre_hooks, module._forward_hooks]
 
 
+def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module's hooks and forward, without what its class may have put in `__call__`."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module inside what `torch.compile(module)` returns. Any other module is its own."""
     inner = module._modules.get("_orig_mod") if type(module).__name__ == "OptimizedModule" else None

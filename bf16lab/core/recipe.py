@@ -111,7 +111,14 @@ class Recipe:
 
     @classmethod
     def parse(cls, label: str) -> "Recipe":
-        """The recipe that a label names, with its words in any order."""
+        """Read a recipe from its label.
+
+        Args:
+            label: Words such as "bf16 channels_last graph", in any order.
+
+        Returns:
+            The recipe. An unknown or repeated word raises `ValueError`.
+        """
         lists = {"keep": "keep_fp32", "skip": "skip_passes"}
         words: dict[str, tuple[str, Any]] = {v: (name, v) for name, values in CHOICES.items() for v in values}
         words["unscaled"] = "loss_scaling", False

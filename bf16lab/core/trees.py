@@ -30,8 +30,8 @@ PLAIN = (
     *(torch.dtype, torch.device, np.number, np.bool_, PurePath, UUID, datetime.date, datetime.timedelta),
 )
 _CLOSED = (*PLAIN, Tensor, type, ModuleType, torch.SymInt, torch.SymFloat, torch.SymBool)
-#: CPython's flag for a heap type.
-_MADE_BY_A_CLASS_STATEMENT = 1 << 9
+#: Two of CPython's flags on a class.
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 class _Attribute(str):
@@ -77,13 +77,16 @@ def _rebuild(value: Any, children: list[tuple[Any, Any]]) -> Any:
     return new
 
 
+def is_python_class(kind: type) -> bool:
+    """Whether a `class` statement made it, so that its objects have no state in C."""
+    return kind.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and "__new__" not in vars(kind)
+
+
 def can_rebuild(value: Any) -> bool:
     """Whether all that `value` holds is in its items and attributes, so that a copy of those is a whole copy."""
     if isinstance(value, (tuple, list, dict, deque, SimpleNamespace)):
         return True
-    in_python = all(
-        kind is object or kind.__flags__ & _MADE_BY_A_CLASS_STATEMENT for kind in type(value).__mro__
-    )
+    in_python = all(kind is object or is_python_class(kind) for kind in type(value).__mro__)
     return in_python and type(value) is not object and not (callable(value) or isinstance(value, _CLOSED))
 
 
@@ -154,6 +157,9 @@ def parts(value: Any, parents: tuple[int, ...] = ()) -> Iterator[Any]:
 def clone(value: Any) -> Any:
     """A copy that a forward may write to. A tensor that appears twice is copied once."""
     copies = {id(t): t.detach().clone() for t in parts(value) if isinstance(t, Tensor)}
+    for tensor in tensors_of(value):
+        if type(tensor) is Tensor:
+            vars(copies[id(tensor)]).update(vars(tensor))
     return copy.deepcopy(value, {**{id(p): p for p in parts(value) if callable(p)}, **copies})
 
 
@@ -193,6 +199,8 @@ def signature(value: Any, tensors: list[Tensor], values: list[Any], depth: int =
             raise OpaqueValueError("a sparse or nested tensor")
         if type(value) is not Tensor and not isinstance(value, torch.nn.Parameter):
             raise OpaqueValueError(f"a {type(value).__name__}")
+        if value.__dict__:
+            raise OpaqueValueError("a tensor with attributes of its own")
         tensors.append(value)
         return value.dtype, value.device, value.ndim
     if is_value(value):

@@ -79,7 +79,7 @@ class Event:
 
 def record(work: Callable[[], object], *, gpu: bool = False, **options: Any) -> list[dict[str, Any]]:
     """The raw events of `work`. With `gpu`, also its kernels, and the calls that launched them."""
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if gpu else [ProfilerActivity.CPU]
     # A GPU's backward would run on a thread of its own, outside the ranges that name the modules.
     with onednn_log.captured(2), torch.autograd.set_multithreading_enabled(False):  # noqa: SIM117
         with profile(activities=activities, acc_events=False, **options) as profiler:

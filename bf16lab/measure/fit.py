@@ -35,7 +35,7 @@ def require_fit(
     try:
         size, peaks = 4, [peak(2), peak(4)]
         # Training holds the baseline's copy of the weights, the recipe's, and two sets of gradients.
-        fixed = 4 * sum(weight.nbytes for weight in model.parameters()) * training
+        fixed = 4 * sum(weight.nbytes for weight in model.parameters()) if training else 0
         # Backward's tensors and the allocator's gaps about double what a forward keeps.
         copies *= 2 if training else 1
         while True:

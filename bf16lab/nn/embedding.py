@@ -62,7 +62,14 @@ class _MergedTables(nn.Module):
 
     @classmethod
     def from_tables(cls, tables: Sequence[nn.Embedding] | Sequence[nn.EmbeddingBag]) -> Self:
-        """Merge copies of existing tables. They must agree in width and options."""
+        """Merge copies of existing tables.
+
+        Args:
+            tables: They must agree in width and options.
+
+        Returns:
+            One module with all their rows.
+        """
         for option in ("embedding_dim", "sparse", "mode"):
             if len({getattr(table, option, None) for table in tables}) > 1:
                 raise ValueError(f"The tables differ in {option}, so they cannot be merged.")
@@ -80,7 +87,13 @@ class _MergedTables(nn.Module):
 
 
 class MergedEmbedding(_MergedTables):
-    """One `nn.Embedding` for each entry of `rows`: ids (..., tables) give (..., tables, width)."""
+    """One `nn.Embedding` for each entry of `rows`: ids (..., tables) give (..., tables, width).
+
+    Args:
+        rows: The number of rows of each table.
+        width: The size of each embedding.
+        sparse: Whether the weight's gradient is sparse.
+    """
 
     def forward(self, ids: Tensor) -> Tensor:
         if ids.shape[-1:] != self.sizes.shape:
@@ -89,7 +102,14 @@ class MergedEmbedding(_MergedTables):
 
 
 class MergedEmbeddingBag(_MergedTables):
-    """One `nn.EmbeddingBag` for each entry of `rows`: each table's ids and offsets give (bags, tables, width)."""
+    """One `nn.EmbeddingBag` for each entry of `rows`: each table's ids and offsets give (bags, tables, width).
+
+    Args:
+        rows: The number of rows of each table.
+        width: The size of each embedding.
+        mode: How a bag is reduced: "sum", "mean" or "max".
+        sparse: Whether the weight's gradient is sparse.
+    """
 
     def __init__(self, rows: Sequence[int], width: int, *, mode: str = "mean", sparse: bool = False) -> None:
         super().__init__(rows, width, sparse=sparse)

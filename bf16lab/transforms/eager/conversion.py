@@ -23,7 +23,7 @@ _CONVS = (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 def convert(source: nn.Module, plan: Plan, native: torch.dtype = torch.float32) -> nn.Module:
     """A copy of `source`, with the same exact weights, that computes as planned under `plan.autocast`."""
     model = copy_module_tree(source)
-    if plan.low is not None:
+    if plan.low is not None or plan.channels_last:
         blank_padding(model)
     precast = plan.low is not None and plan.recipe.casting == "precast"
     # Only a graph can make sure that the layout changes no result, so its eager fallback stays native.

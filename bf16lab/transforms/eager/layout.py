@@ -1,10 +1,7 @@
 """The channels-last layout, for code that was not written for it."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 
 def channels_last_format(tensor: Tensor) -> torch.memory_format:
@@ -33,19 +30,3 @@ def suggests_channels_last(tensor: Tensor) -> bool:
 
 def is_view_error(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "view size is not compatible" in str(error)
-
-
-class ContiguousViews(TorchFunctionMode):
-    """Makes a channels-last tensor contiguous where the model takes a `.view()` that needs it."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        try:
-            return func(*args, **(kwargs or {}))
-        except RuntimeError as error:
-            if func not in (Tensor.view, Tensor.view_as) or not is_view_error(error):
-                raise
-        # Changing the tensor itself keeps writes through the view visible in it.
-        args[0].data = args[0].contiguous()
-        return func(*args, **(kwargs or {}))

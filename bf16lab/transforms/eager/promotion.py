@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from bf16lab.core import _torch
 
@@ -27,7 +26,8 @@ _FEW_TERMS = 32
 
 def is_dtype_error(error: BaseException) -> bool:
     """Whether an operator may have refused its arguments for their dtypes. PyTorch has no class for that."""
-    refusal = isinstance(error, (RuntimeError, ValueError))
+    # A number that does not fit 16 bits is a finding, which must not be hidden.
+    refusal = isinstance(error, (RuntimeError, ValueError)) and "overflow" not in str(error)
     return refusal and any(word in str(error).lower() for word in _WORDS)
 
 
@@ -94,7 +94,10 @@ def refused_dtypes(error: BaseException, func: Any, args: Any, kwargs: dict[str,
 
 
 def call_promoting(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call an operator as `MixedDtypes` does."""
+    """Call an operator, in one dtype if it refuses 16 bits or a mix of float dtypes.
+
+    That is the dtype of the tensor that it writes to, and otherwise FP32.
+    """
     if func in _PUTS and args and args[0].dtype in _LOW and (args[3:] == (True,) or kwargs.get("accumulate")):
         # Unlike `index_add_`, these round after each term.
         total = call_in_one_dtype(func, (args[0].float(), *args[1:]), kwargs)
@@ -117,16 +120,3 @@ def indexed(tensor: Tensor, key: Any) -> Tensor:
             if isinstance(part, Tensor) and part.dtype != torch.bool and part.numel() > _FEW_TERMS:
                 return tensor.float()[key].to(tensor.dtype)
     return Tensor.__getitem__(tensor, key)
-
-
-class MixedDtypes(TorchFunctionMode):
-    """Inside, a call such as `index_add_` that refuses 16 bits, or a mix of float dtypes, is made with one dtype.
-
-    That is the dtype of the tensor that it writes to, and otherwise FP32. Operators check dtypes before
-    they write anything, so a second try is safe.
-    """
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return call_promoting(func, args, kwargs or {})

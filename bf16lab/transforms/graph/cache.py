@@ -14,9 +14,10 @@ from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph.building import BuiltGraph, build, prove
 from bf16lab.transforms.graph.errors import CaptureError
 from bf16lab.transforms.graph.tracing.capture import with_tensors
+from bf16lab.transforms.graph.tracing.free_sizes import asks_for_plain_sizes
 from bf16lab.transforms.graph.unread import passed_through
 from bf16lab.transforms.modules.coverage import Coverage
-from bf16lab.transforms.modules.hooks import has_global_hooks, has_user_hooks
+from bf16lab.transforms.modules.hooks import has_global_hooks, has_user_hooks, only_calls_forward
 from bf16lab.transforms.modules.inspection import has_scripted, python_modules
 from bf16lab.transforms.modules.observe import Observation, observe, why_not_a_graph
 from bf16lab.transforms.modules.reach import Code
@@ -202,7 +203,7 @@ class GraphCache:
         self, arguments: Arguments, plan: Plan, example: tuple[Observation, Call] | None
     ) -> CachedGraph:
         wide, inputs = arguments.in_fp32(plan.low)
-        reusable = example is not None and not has_user_hooks(self.module) and _is_same_call(wide, example[1])
+        reusable = example is not None and only_calls_forward(self.module) and _is_same_call(wide, example[1])
         seen = self._observe(wide, plan, example[0] if example and reusable else None)
         # The first graph is for the example's sizes alone, which is quickest to make and to run.
         sizes = [tensor.shape for tensor in inputs]
@@ -211,6 +212,8 @@ class GraphCache:
             [dim for dim, size in enumerate(now) if sizes != first and (dim == 0 or size != then[dim])]
             for now, then in zip(sizes, first, strict=True)
         ]
+        if asks_for_plain_sizes(seen.code):
+            dynamic = [[] for _ in inputs]
         try:
             built = build(seen, wide, inputs, dynamic, path=self.path, plan=plan, store=self.store)
         except CaptureError:

@@ -105,7 +105,7 @@ def _as_conv(node: Node) -> None:
 
     dilation, padding = per_axis(given["dilation"]), given["padding"]
     if isinstance(padding, str):
-        totals = [d * (k - 1) * (padding == "same") for d, k in zip(dilation, shape[2:], strict=True)]
+        totals = [d * (k - 1) if padding == "same" else 0 for d, k in zip(dilation, shape[2:], strict=True)]
         if not all(isinstance(total, int) and total % 2 == 0 for total in totals):
             return
         padding = [total // 2 for total in totals]

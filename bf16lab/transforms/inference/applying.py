@@ -34,7 +34,7 @@ def apply_recipe(source: ObservedModel, recipe: Recipe, *, primed: bool = True) 
     """
     setup = _setup_for(source, recipe)
     while True:
-        fast = assemble(source.exact, setup, source.seen.code)
+        fast = assemble(source.exact, setup, source.seen)
         if not primed:
             return fast
         try:

@@ -1,10 +1,8 @@
-"""Hold the default recipe to its budget on real calls, where the example exercised too little."""
+"""Hold the default recipe to its budget on real calls, where the example says too little."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import nn
 
 from bf16lab import metrics
 from bf16lab.core import _torch, trees
@@ -12,33 +10,70 @@ from bf16lab.core.locks import ForkSafeLock
 from bf16lab.core.modes import true_fp32
 from bf16lab.core.trees import Call
 from bf16lab.transforms.inference.entry import InferenceEntry
+from bf16lab.transforms.inference.region import Regions
 from bf16lab.transforms.modules.casting import cast_floats
 from bf16lab.transforms.modules.coverage import Coverage
 from bf16lab.transforms.modules.observe import leaving_no_trace, observe
+from bf16lab.transforms.modules.sharing import TensorSnapshot
 
 #: How many calls are checked once an input begins to vary.
 _CHECKED_CALLS = 3
 
 
-class LateCheck:
-    """Runs the first calls that exercise a model in FP32 too, before the model answers them."""
+#: After this many changes of the weights in quick succession, only one in this many calls is checked.
+_PATIENCE = 8
 
-    def __init__(self, fast: nn.Module, coverage: Coverage, too_far: Callable[[float], None]) -> None:
-        self.fast, self.coverage, self.too_far = fast, coverage, too_far
-        self.entry: InferenceEntry = vars(fast)["forward"]
-        self.lock, self.due = ForkSafeLock(), 0
+
+class LateCheck:
+    """Runs the first calls that exercise a module in FP32 too, before the module answers them."""
+
+    def __init__(
+        self,
+        entry: InferenceEntry,
+        coverage: Coverage,
+        regions: Regions,
+        lock: ForkSafeLock,
+        *,
+        follows_weights: bool = False,
+    ) -> None:
+        """With `follows_weights`, the first call after each change of the weights is checked too."""
+        self.entry, self.fast, self.coverage, self.regions, self.lock = (
+            entry,
+            entry.module,
+            coverage,
+            regions,
+            lock,
+        )
+        self.weights = self._weights() if follows_weights else None
+        self.due = self.changes = 0
+
+    def _weights(self) -> TensorSnapshot:
+        return TensorSnapshot(*self.fast.parameters())
 
     def __call__(self, call: Call) -> None:
         if _torch.under_function_transform():
             return
         with self.lock:
-            if self.coverage.is_new(call):
+            if not self.coverage.complete and self.coverage.is_new(call):
                 self.due = _CHECKED_CALLS
-            if self.due and self.entry.calls.plan.budget is not None:
+            if self.weights is not None and self._weights_changed(self.weights):
+                self.due = max(self.due, 1)
+            if self.due and self.regions.plan.budget is not None:
                 self.due -= 1
                 self._check(call)
-            if self.entry.calls.plan.budget is None or (self.coverage.complete and not self.due):
+            settled = self.coverage.complete and not self.due and self.weights is None
+            if settled or self.regions.plan.budget is None:
                 self.entry.check = None
+
+    def _weights_changed(self, weights: TensorSnapshot) -> bool:
+        if not weights.changed():
+            self.changes = 0
+            return False
+        self.changes += 1
+        if self.changes > _PATIENCE and self.changes % _PATIENCE:
+            return False
+        self.weights = self._weights()
+        return True
 
     def _check(self, call: Call) -> None:
         entry, calls = self.entry, self.entry.calls
@@ -60,4 +95,4 @@ class LateCheck:
             error = torch.inf
         report.graph_calls, report.fallbacks = counts.graph_calls, counts.fallbacks
         if plan.budget is not None and not error <= plan.budget:
-            self.too_far(error)
+            self.regions.turn_to_fp32(error)

@@ -1,6 +1,6 @@
 """`fusion="compile"`: torch.compile, for inference with the weights frozen."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from bf16lab.core.locks import ForkSafeLock
 from bf16lab.core.messages import counted, unknown
 from bf16lab.transforms.eager.conversion import convert_for_compiler
 from bf16lab.transforms.eager.plan import Plan
+from bf16lab.transforms.inference.eager_calls import kind_of_call
+from bf16lab.transforms.inference.entry import Fused, InferenceCalls
 from bf16lab.transforms.modules.casting import Forward, cast_floats
-from bf16lab.transforms.modules.observe import observe
-from bf16lab.transforms.modules.reach import Code
+from bf16lab.transforms.modules.observe import observe, why_not_a_graph
 from bf16lab.transforms.modules.snapshot import Snapshot
-from bf16lab.transforms.report import Optimization
 
 _COMPILING = ForkSafeLock()
 
@@ -61,15 +61,16 @@ class CompiledForTraining:
             raise
 
 
-class Compiled:
+class Compiled(Fused):
     """Stands in for the root's forward. It compiles a copy, and again whenever the model changes."""
 
-    def __init__(self, module: nn.Module, plan: Plan, report: Optimization, code: Sequence[Code]) -> None:
+    def __init__(self, module: nn.Module, calls: InferenceCalls, eager: Forward) -> None:
+        plan, report = calls.plan, calls.report
         require_backend(plan.recipe.backend)
-        self.module, self.plan, self.report = module, plan, report
+        self.module, self.plan, self.report, self.calls, self.eager = module, plan, report, calls, eager
         self.snapshot: Snapshot | None = None
-        #: The functions that the module runs, which say what it can read.
-        self.code = code
+        #: For each kind of call, why it must run on the model itself and not on the copy, if it must.
+        self.refusals: dict[Hashable, str | None] = {}
         self.seen: set[Hashable] = set()
         self.namespaces: list[dict[str, Any]] = []
         if plan.low is not None and plan.recipe.casting == "autocast":
@@ -77,10 +78,10 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.snapshot is None or self.snapshot.changed():
-            if not self.code:
-                call = cast_floats((args, kwargs), self.plan.low or torch.float32, torch.float32)
-                self.code = observe(self.module, call, self.plan.device, root_hooks=False).code
             self._start(self.plan)
+        if reason := self._refusal(args, kwargs):
+            self.report.fallbacks[reason] += 1
+            return self.calls.run_eagerly(self.eager, args, kwargs)
         tensors: list[Tensor] = []
         values: list[Any] = []
         try:
@@ -97,11 +98,21 @@ class Compiled:
             self.seen.add(key)
         return output
 
+    def _refusal(self, args: Any, kwargs: dict[str, Any]) -> str | None:
+        kind = kind_of_call(args, kwargs)
+        if kind not in self.refusals and self.snapshot is not None:
+            call = cast_floats((args, kwargs), self.plan.low or torch.float32, torch.float32)
+            seen = observe(self.module, call, self.plan.device, root_hooks=False)
+            self.snapshot.add_all(seen.code)
+            self.refusals[kind] = why_not_a_graph(seen, "") if seen.stateful or seen.outside else None
+        return self.refusals[kind]
+
     def _start(self, plan: Plan) -> None:
         with torch.inference_mode(False):
             copied = convert_for_compiler(self.module, plan)
         self.forward = _compiled(copied.forward, plan.recipe.backend)
-        self.plan, self.snapshot, self.seen = plan, Snapshot(self.module, self.code), set()
+        self.snapshot = Snapshot(self.module, self.snapshot.code if self.snapshot else ())
+        self.plan, self.seen, self.refusals = plan, set(), {}
 
     def _compile(self, args: Any, kwargs: dict[str, Any]) -> Any:
         before, known = _torch.compiler_counts(), len(_torch.generated_namespaces())

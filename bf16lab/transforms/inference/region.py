@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,8 @@ from bf16lab.core.trees import Call
 from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph.building import BuiltGraph
 from bf16lab.transforms.graph.cache import MAX_TRACES, Arguments, CachedGraph, GraphCache
-from bf16lab.transforms.inference.entry import InferenceCalls
+from bf16lab.transforms.inference.eager_calls import without_leniency
+from bf16lab.transforms.inference.entry import Fused, InferenceCalls
 from bf16lab.transforms.modules.boundary import NOT_EXPORTABLE, Entry
 from bf16lab.transforms.modules.casting import Forward, cast_floats
 from bf16lab.transforms.modules.observe import Observation
@@ -25,7 +26,6 @@ from bf16lab.transforms.report import Left
 
 #: A module that keeps being changed gets a new graph only after this many calls without a change.
 _STEADY_CALLS = 20
-_NOTHING = nullcontext()
 
 
 class Regions:
@@ -85,7 +85,7 @@ class Regions:
                 self.attach(f"{path}.{name}".lstrip("."), child)
 
 
-class Region:
+class Region(Fused):
     """Stands in for one module's forward."""
 
     def __init__(self, owner: Regions, path: str, module: nn.Module, eager: Forward) -> None:
@@ -118,7 +118,8 @@ class Region:
                     self.report.graph_calls += 1
                     return output
         self.report.fallbacks[found] += 1
-        return self.eager(*args, **kwargs)
+        # A call that a graph could have served may meet code that has not run yet, such as a new hook.
+        return self.owner.calls.run_eagerly(self.eager, args, kwargs, watch=arguments is not None)
 
     def _why_not_now(self) -> str:
         """Why the modes that this call runs under rule out a graph, or nothing."""
@@ -136,7 +137,7 @@ class Region:
     def _run(self, match: CachedGraph, arguments: Arguments) -> Any:
         calls, interpreter, built = self.owner.calls, self.owner.interpreter, match.built
         plan, inputs = calls.plan, arguments.tensors
-        with Autocast(plan.device.type, None), _torch.plain_functions() if calls.lenient else _NOTHING:
+        with Autocast(plan.device.type, None), _torch.plain_functions():
             results = interpreter(built, inputs) if interpreter else built.lowered.run(*inputs)
         if self.path and plan.low is not None and plan.full and not plan.kept:
             results = cast_floats(results, torch.float32, plan.low)  # The eager code around expects it.
@@ -159,7 +160,13 @@ class Region:
             return "it keeps being changed"
         if self.module.forward is not self.entry:
             return "its forward was replaced"
-        with self.lock, torch.inference_mode(False), torch.no_grad(), _torch.without_dispatch_modes():
+        with (
+            self.lock,
+            torch.inference_mode(False),
+            torch.no_grad(),
+            _torch.without_dispatch_modes(),
+            without_leniency(),
+        ):
             count = len(graphs.entries)
             plan = self.owner.plan
             found = graphs.search(arguments, plan, None if self.path else self.owner.example)

@@ -24,8 +24,9 @@ class Setup:
     notes: tuple[str, ...] = ()
     #: The modules that stay eager around their children, with the reason.
     split: dict[str, str] = field(default_factory=dict)
-    #: Whether its code may fail on a dtype or layout where the call cannot simply be made again.
-    lenient: bool = False
+    #: Whether calling it twice is not the same as calling it once, and the modules that keep state.
+    has_effects: bool = False
+    stateful: tuple[str, ...] = ()
     needs_grad: bool = False
     #: Whether no call has yet exercised it enough for the check of the plan's budget.
     in_doubt: bool = False

@@ -47,8 +47,13 @@ class ObservedModel:
     def setup(self, plan: Plan, notes: Sequence[str] = ()) -> Setup:
         """How to make an optimized model of it by this plan."""
         seen, all_notes = self.seen, (*self.notes, *notes)
-        lenient = seen.has_effects or seen.scatters
-        return Setup(plan, self.native, self.forms, all_notes, lenient=lenient, needs_grad=seen.needs_grad)
+        paths = dict(self.model.named_modules())
+        stateful = tuple(
+            dict.fromkeys(label for label, shared in seen.stateful if not shared and label in paths)
+        )
+        return Setup(
+            plan, self.native, self.forms, all_notes, {}, seen.has_effects, stateful, seen.needs_grad
+        )
 
     @cached_property
     def minds_layout(self) -> bool:

@@ -1,9 +1,8 @@
 """Follow a forward through Python's profiler: which functions run, and which calls reach outside the model."""
 
-import dis
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import (
     BuiltinFunctionType,
     ClassMethodDescriptorType,
@@ -29,7 +28,19 @@ _OUTSIDE_BUILTINS = frozenset({"print", "open", "input"})
 #: What these do is no part of the model's result.
 _MUTED = ("importlib", "_frozen_importlib", "warnings", "logging", "inspect", "linecache")
 _NATIVE_METHODS = (MethodDescriptorType, ClassMethodDescriptorType, BuiltinFunctionType)
-_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF", "DELETE_")
+
+
+@contextmanager
+def profiled_by(function: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Inside, `function` is this thread's profiler. The user's own goes on afterwards."""
+    earlier = sys.getprofile()
+    sys.setprofile(function)
+    try:
+        yield
+    finally:
+        sys.setprofile(earlier if callable(earlier) else None)
+        if hasattr(earlier, "enable"):  # cProfile is not a Python function.
+            earlier.enable()  # type: ignore[union-attr]
 
 
 class Activity:
@@ -40,21 +51,17 @@ class Activity:
         self.code: dict[CodeType, Code] = {}
         #: The names of the functions called that read or write something outside the model.
         self.outside: list[str] = []
-        #: The objects whose native methods were called, by id.
-        self.receivers: dict[int, Any] = {}
         #: Each of torch's generators that was reseeded, with its state before.
         self.reseeded: dict[torch.Generator, torch.Tensor] = {}
         self._muted: FrameType | None = None
 
     def __enter__(self) -> "Activity":
-        self._earlier = sys.getprofile()
-        sys.setprofile(self._event)
+        self._profiling = profiled_by(self._event)
+        self._profiling.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
-        sys.setprofile(self._earlier if callable(self._earlier) else None)
-        if hasattr(self._earlier, "enable"):  # cProfile is not a Python function.
-            self._earlier.enable()  # type: ignore[union-attr]
+        self._profiling.__exit__(None, None, None)
 
     def _event(self, frame: FrameType, event: str, function: Any) -> None:
         if self._muted is not None:
@@ -80,22 +87,10 @@ class Activity:
             self.reseeded.setdefault(owner, owner.get_state())
             self.outside.append(f"Generator.{name}")
             return
-        self.receivers[id(owner)] = owner
         package = _package_of(function, owner)
         reaches_outside = package not in _COMPUTING or (package == "builtins" and name in _OUTSIDE_BUILTINS)
         if reaches_outside and not str(frame.f_globals.get("__name__")).startswith("bf16lab."):
             self.outside.append(name if package == "builtins" else f"{package}.{name}")
-
-    def may_have_written(self, target: Any) -> bool:
-        """Whether a change to an object that other threads have too can be this thread's work."""
-        if threading.active_count() == 1 or id(target) in self.receivers:
-            return True
-        users = [ran for ran in self.code.values() if ran.origin is Origin.USER]
-        if type(target).__module__.startswith("numpy.random"):
-            return any("random" in ran.names for ran in users) or not users
-        return any(
-            step.opname.startswith(_STORES) for ran in users for step in dis.get_instructions(ran.code)
-        )
 
 
 def _is_users(frame: FrameType | None) -> bool:

@@ -6,6 +6,8 @@ from contextlib import suppress
 from types import CellType, FunctionType
 from typing import Any
 
+from torch import Tensor
+
 from bf16lab.core.trees import slot_names
 
 MISSING: Any = object()
@@ -78,3 +80,10 @@ def put_back(holder: Any, before: dict[Any, Any], keys: list[Any]) -> None:
                 kind.__setattr__(holder, key, before[key])
             else:
                 kind.__delattr__(holder, key)
+
+
+def users_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What the user's code has set on a tensor."""
+    if type(tensor).__module__.startswith("bf16lab") and not hasattr(tensor, "_conversion"):
+        return {}  # A weight in training holds its other forms.
+    return {name: value for name, value in vars(tensor).items() if name not in ("_conversion", "_copies")}

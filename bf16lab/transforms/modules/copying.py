@@ -1,9 +1,11 @@
 """Copy a module tree so that nothing in the copy leads back to the original."""
 
 import copyreg
-import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator
+from functools import lru_cache
+from io import IOBase
 from types import BuiltinMethodType, CellType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
@@ -13,25 +15,30 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 
 from bf16lab.core import _torch
-from bf16lab.core.trees import slot_names
-from bf16lab.transforms.modules.contents import SCALARS, contents_of
+from bf16lab.core.trees import is_python_class, slot_names
+from bf16lab.transforms.modules.closures import ReboundGlobals, globals_read, references
+from bf16lab.transforms.modules.contents import SCALARS, users_attributes
 from bf16lab.transforms.modules.installing import Wrapper, own_attributes
 from bf16lab.transforms.modules.origins import Origin, origin_of
 from bf16lab.transforms.modules.sharing import lazy_copy
 
 #: How many objects are searched for a way from a function back to the model.
 _SEARCH_LIMIT = 2000
+_CHANNELS = ("queue", "threading", "multiprocessing", "asyncio", "concurrent", "socket")
 
 
-def copy_module_tree(model: nn.Module, convert: Callable[[Tensor], Tensor] = lazy_copy) -> nn.Module:
+def copy_module_tree(
+    model: nn.Module, convert: Callable[[Tensor], Tensor] = lazy_copy, *, for_pickling: bool = False
+) -> nn.Module:
     """A copy of `model` in which each tensor is `convert(tensor)`.
 
     Tied tensors stay tied, and closures, bound methods and hooks reach the copy's layers. It works where
     `copy.deepcopy` does not: tensors with a gradient history are detached, and a value that cannot be copied,
-    such as a lock, is shared. torch.compile's wrappers are left out.
+    such as a lock, is shared. torch.compile's wrappers are left out. A module's `__del__` could close what the copy
+    shares, so only a copy that is `for_pickling` keeps it.
     """
     with _torch.plain_functions(), torch.inference_mode(False), torch.no_grad():
-        return _Copier(convert).run(model)  # type: ignore[no-any-return]
+        return _Copier(convert, for_pickling).run(model)  # type: ignore[no-any-return]
 
 
 def fp32_copy(model: nn.Module) -> nn.Module:
@@ -45,8 +52,8 @@ def fp32_copy(model: nn.Module) -> nn.Module:
 
 
 class _Copier:
-    def __init__(self, convert: Callable[[Tensor], Tensor]) -> None:
-        self.convert = convert
+    def __init__(self, convert: Callable[[Tensor], Tensor], for_pickling: bool) -> None:
+        self.convert, self.for_pickling = convert, for_pickling
         #: The copy of each object by its id, as `copy.deepcopy` keeps it, and the originals, so that no id is reused.
         self.memo: dict[int, Any] = {}
         self.originals: list[Any] = []
@@ -80,7 +87,7 @@ class _Copier:
     def _start_module(self, module: nn.Module) -> Any:
         for table in _torch.forward_hooks(module):  # A hook's handle refers to its table.
             self._note(table, type(table)())
-        return self._note(module, object.__new__(_own_class(module)))
+        return self._note(module, object.__new__(_own_class(module, self.for_pickling)))
 
     def _fill_module(self, module: nn.Module, *, hooks: bool) -> None:
         copied, tables = self.memo[id(module)], _torch.forward_hooks(module)
@@ -89,6 +96,9 @@ class _Copier:
                 if hooks:
                     vars(copied)[name] = self.memo[id(value)]
                     vars(copied)[name].update({key: self._hook(hook) for key, hook in value.items()})
+            elif isinstance(value, (MethodType, BuiltinMethodType)):
+                # Only on the second pass is it known whether a method's object belongs to the model.
+                vars(copied)[name] = self.copy(value) if hooks else value
             elif not hooks and name != "_compiled_call_impl":
                 empty = name in _torch.MODULE_INTERNALS and isinstance(value, (dict, set)) and not value
                 vars(copied)[name] = type(value)() if empty else self.copy(value)
@@ -147,6 +157,11 @@ class _Copier:
         if kind is weakref.ref:
             target = self._if_it_reaches_the_model(value())
             return value if target is value() else weakref.ref(target)
+        if hasattr(kind, "cache_info"):
+            wrapped = self._if_it_reaches_the_model(value.__wrapped__)
+            return value if wrapped is value.__wrapped__ else lru_cache(**value.cache_parameters())(wrapped)
+        if _is_shared(value):
+            return value
         if kind is GeneratorType:
             return _UncopiedGenerator(value.__qualname__)
         try:
@@ -155,9 +170,8 @@ class _Copier:
             return self._note(value, value)
 
     def _receiver(self, owner: Any) -> Any:
-        """The object of a bound method. A library's own generator, as behind `random.random`, is not the model's."""
-        is_global = type(owner).__name__ in ("Random", "RandomState") and id(owner) not in self.memo
-        return owner if is_global else self.copy(owner)
+        """The object of a bound method. One that the model does not hold is the user's, as a callback's is."""
+        return self.copy(owner) if isinstance(owner, nn.Module) else self._if_it_reaches_the_model(owner)
 
     def _tensor(self, tensor: Tensor) -> Tensor:
         value = self.convert(tensor)
@@ -173,10 +187,9 @@ class _Copier:
         # `requires_grad` stays, since PyTorch picks kernels by it.
         copied = nn.Parameter(value, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else value
         self._note(tensor, copied)
-        if not str(type(tensor).__module__).startswith("bf16lab"):
-            vars(copied).update(
-                {name: self.copy(item) for name, item in vars(tensor).items() if name[0] != "_"}
-            )
+        if not type(tensor).__module__.startswith("bf16lab") and _torch.is_dense(tensor):
+            copied.__class__ = type(tensor)
+        vars(copied).update({name: self.copy(item) for name, item in users_attributes(tensor).items()})
         return copied
 
     def _object(self, value: Any) -> Any:
@@ -188,8 +201,13 @@ class _Copier:
             return copied
         if hasattr(type(value), "__deepcopy__"):
             return self._note(value, value.__deepcopy__(self.memo))
-        if type(value) is object:  # A marker, which code compares by identity.
-            return value
+        if origin_of(type(value).__module__) is Origin.USER and _has_only_attributes(value):
+            # Its `__getstate__` is for files, and may leave out what the forward reads.
+            copied = self._note(value, object.__new__(type(value)))
+            for name, item in getattr(value, "__dict__", {}).items():
+                vars(copied)[name] = self.copy(item)
+            self._copy_slots(value, copied)
+            return copied
         reducer = copyreg.dispatch_table.get(type(value))
         reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
@@ -199,7 +217,9 @@ class _Copier:
         copied = self._note(value, make(*map(self.copy, args)))
         if copied is value:
             return value
-        if state is not None and hasattr(type(copied), "__setstate__"):
+        if getattr(value, "__dict__", None) is value:  # A dict whose items are its attributes.
+            copied.__dict__ = copied
+        elif state is not None and hasattr(type(copied), "__setstate__"):
             copied.__setstate__(self.copy(state))
         elif state is not None:
             attributes = state[0] if isinstance(state, tuple) else state
@@ -214,11 +234,8 @@ class _Copier:
 
     def _function(self, function: FunctionType) -> FunctionType:
         """A function with a closure of its own. Its cells are the original's, but for those that reach the model."""
-        own = origin_of(function.__globals__.get("__name__")) is Origin.USER
-        names = (
-            {name for name in _global_names(function.__code__) if name in function.__globals__} if own else ()
-        )
-        bound = function.__closure__ or function.__defaults__ or function.__kwdefaults__ or names
+        named = globals_read(function)
+        bound = function.__closure__ or function.__defaults__ or function.__kwdefaults__ or named
         if not bound or not self._reaches_the_model(function, hook=id(function) in self.hooks):
             return function
         hook = id(function) in self.hooks
@@ -228,8 +245,8 @@ class _Copier:
             else cell
             for cell in function.__closure__ or ()
         )
-        rebinds = any(self._is_part(function.__globals__[name]) for name in names)
-        namespace = _Globals(function.__globals__) if rebinds else function.__globals__
+        rebinds = any(map(self._is_part, named.values()))
+        namespace = ReboundGlobals(function.__globals__) if rebinds else function.__globals__
         copied = FunctionType(function.__code__, namespace, function.__name__, None, cells)
         vars(copied).update(vars(function))
         copied.__qualname__, copied.__module__ = function.__qualname__, function.__module__
@@ -246,8 +263,8 @@ class _Copier:
             name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()
         }
         if copied.__globals__ is not function.__globals__:
-            for name in _global_names(function.__code__):
-                if self._is_part(value := _lookup(function.__globals__, name)):
+            for name, value in globals_read(function).items():
+                if self._is_part(value):
                     copied.__globals__[name] = self.copy(value)
 
     def _is_part(self, value: Any) -> bool:
@@ -257,7 +274,6 @@ class _Copier:
         return self.copy(value) if self._reaches_the_model(value, hook=False) else value
 
     def _reaches_the_model(self, start: Any, hook: bool) -> bool:
-        """A hook's results stay the user's: objects, dict keys and lists that only collect are not followed."""
         waiting, seen = [start], set[int]()
         while waiting and len(seen) < _SEARCH_LIMIT:
             value = waiting.pop()
@@ -265,56 +281,8 @@ class _Copier:
                 return True
             if type(value) not in SCALARS and id(value) not in seen:
                 seen.add(id(value))
-                waiting += _references(value, hook)
+                waiting += references(value, from_hook=hook)
         return False
-
-
-def _references(value: Any, hook: bool) -> list[Any]:
-    if isinstance(value, FunctionType):
-        own = origin_of(value.__globals__.get("__name__")) is Origin.USER
-        named = [_lookup(value.__globals__, name) for name in _global_names(value.__code__)] if own else []
-        named = [part for part in named if isinstance(part, (nn.Module, Tensor, dict, list))]
-        return [*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, *named]
-    if isinstance(value, Wrapper):
-        return [value.module]
-    if isinstance(value, weakref.ref):
-        return [value()]
-    if isinstance(value, (dict, CellType)):
-        return list(contents_of(value).values())
-    if isinstance(value, (type, ModuleType, Tensor, GeneratorType)):
-        return []
-    transparent = isinstance(value, (list, tuple, MethodType, BuiltinMethodType)) or hasattr(
-        value, "keywords"
-    )
-    is_helper = (not hook and origin_of(type(value).__module__) is Origin.USER) or isinstance(
-        value, nn.Module
-    )
-    return gc.get_referents(value) if transparent or is_helper else []
-
-
-def _global_names(code: Any) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if hasattr(inner, "co_names"):
-            yield from _global_names(inner)
-
-
-def _lookup(namespace: dict[str, Any], name: str) -> Any:
-    try:
-        return namespace[name]
-    except KeyError:
-        return None
-
-
-class _Globals(dict[str, Any]):
-    """A function's globals, in which the names of the original's parts stand for the copy's."""
-
-    def __init__(self, real: dict[str, Any]) -> None:
-        super().__init__({name: real[name] for name in ("__name__", "__builtins__") if name in real})
-        self.real = getattr(real, "real", real)
-
-    def __missing__(self, name: str) -> Any:
-        return self.real[name]
 
 
 class _UncopiedGenerator:
@@ -333,11 +301,30 @@ class _UncopiedGenerator:
         )
 
 
-def _own_class(module: nn.Module) -> type:
+def _has_only_attributes(value: Any) -> bool:
+    return all(kind is object or is_python_class(kind) for kind in type(value).__mro__)
+
+
+def _is_shared(value: Any) -> bool:
+    """Whether a copy of a value would not stand for it: a channel, a resource, or a marker that is compared by `is`."""
+    kind = type(value)
+    if isinstance(value, nn.Module):
+        return False
+    if kind is object or kind.__module__.partition(".")[0] in _CHANNELS or hasattr(kind, "__del__"):
+        return not isinstance(value, Iterator) or isinstance(value, IOBase)
+    is_empty = _has_only_attributes(value) and not getattr(value, "__dict__", None) and not slot_names(value)
+    return is_empty and any(
+        value is other for other in getattr(sys.modules.get(kind.__module__), "__dict__", {}).values()
+    )
+
+
+def _own_class(module: nn.Module, for_pickling: bool) -> type:
     """The module's class, or a copy of it where torch made that class for this one module and goes on editing it."""
-    kind = type(module)
+    kind: type = vars(type(module)).get("_bf16lab_plain_class", type(module))
     if is_parametrized(module):
         return type(kind.__name__, kind.__bases__, dict(vars(kind)))
     if isinstance(module, torch.fx.GraphModule):
-        return type(kind.__name__, (kind,), {"forward": kind.forward})
+        return type(kind.__name__, (kind,), {"forward": type(module).forward})
+    if hasattr(kind, "__del__") and not for_pickling:
+        return type(kind.__name__, (kind,), {"__del__": lambda _: None, "_bf16lab_plain_class": kind})
     return kind

@@ -22,11 +22,11 @@ def is_varied(tensor: Tensor) -> bool:
 class Coverage:
     """Which of a model's inputs have been seen to vary."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, complete: bool = False) -> None:
         self.varied: set[str] = set()
         self.calls = 0
         #: Whether no further call can exercise the model in a new way.
-        self.complete = False
+        self.complete = complete
 
     def is_new(self, call: Call) -> bool:
         """Take in a call. True if an input varies in it that had not varied before."""

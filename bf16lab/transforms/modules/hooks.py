@@ -32,10 +32,23 @@ def has_global_hooks() -> bool:
     return any(_torch.global_forward_hooks())
 
 
+def _weight_name(hook: Callable[..., Any]) -> str:
+    return (
+        str(getattr(hook, "name", "") or getattr(hook, "_tensor_name", "")) if is_library_hook(hook) else ""
+    )
+
+
+def computes_a_weight(hook: Callable[..., Any]) -> bool:
+    """Whether a hook sets a weight before each call, as those of `weight_norm` and of pruning do."""
+    return bool(_weight_name(hook))
+
+
+def only_calls_forward(module: nn.Module) -> bool:
+    """Whether calling a module does nothing to the arguments and the result of its forward."""
+    hooks = (hook for table in _torch.forward_hooks(module) for hook in table.values())
+    return type(module).__call__ is nn.Module.__call__ and all(map(computes_a_weight, hooks))
+
+
 def library_attributes(module: nn.Module) -> set[str]:
     """The attributes that a library sets by itself, such as the weight that `weight_norm` computes on each call."""
-    hooks = filter(is_library_hook, _torch.forward_hooks(module)[0].values())
-    return {
-        _HOOKS_INSTALLED,
-        *(getattr(hook, "name", "") or getattr(hook, "_tensor_name", "") for hook in hooks),
-    }
+    return {_HOOKS_INSTALLED, *map(_weight_name, _torch.forward_hooks(module)[0].values())}

@@ -1,8 +1,10 @@
 """Run a module once in FP32, to learn what it returns, what it reads and what it changes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,14 +15,13 @@ from bf16lab.core.messages import listing, place
 from bf16lab.core.modes import true_fp32
 from bf16lab.core.trees import Call
 from bf16lab.transforms.modules.activity import Activity
+from bf16lab.transforms.modules.authorship import Authorship
 from bf16lab.transforms.modules.copying import fp32_copy
-from bf16lab.transforms.modules.hooks import is_library_hook
+from bf16lab.transforms.modules.hooks import computes_a_weight
 from bf16lab.transforms.modules.randomness import PrivateRandomness
 from bf16lab.transforms.modules.reach import Code, Route
 from bf16lab.transforms.modules.sharing import TensorSnapshot
-from bf16lab.transforms.modules.snapshot import Snapshot
-
-_SCATTERS = ("index_add", "index_put", "index_copy", "index_reduce", "scatter", "masked_scatter", "put")
+from bf16lab.transforms.modules.snapshot import Change, Snapshot
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Observation:
     writes_inputs: bool
     #: Where the call left something behind. Even a cache filled once may depend on the inputs.
     stateful: list[Route]
+    #: Those of the containers that it wrote to which the original has too.
+    shared_state: list[Any]
     #: The functions that it called which read or write something outside the model.
     outside: list[str]
     #: Whether it drew random numbers from torch, and whether it reseeded torch.
     draws: bool
     reseeds: bool
-    #: Whether it wrote one float tensor into another by index, which takes one dtype only.
-    scatters: bool
     #: Whether it takes gradients and leaves it to the caller to turn them on.
     needs_grad: bool
 
@@ -47,16 +48,6 @@ class Observation:
     def has_effects(self) -> bool:
         """Whether calling it twice is not the same as calling it once."""
         return bool(self.writes_inputs or self.stateful or self.outside)
-
-
-class _Operators(PrivateRandomness):
-    scatters = False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.lstrip("_").startswith(_SCATTERS):
-            floats = [arg for arg in args if isinstance(arg, Tensor) and arg.is_floating_point()]
-            self.scatters = self.scatters or (len(floats) > 1 and floats[-1].ndim > 0)
-        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def observe(
@@ -69,7 +60,8 @@ def observe(
 ) -> Observation:
     """Run a copy of `model` on a copy of `call`, and undo what that did to anything that the copy shares.
 
-    Without `root_hooks`, the user's hooks on `model` itself are left out. `prepare` edits the copy of `call`.
+    Without `root_hooks`, only its forward runs: not its own hooks, nor its class's `__call__`.
+    `prepare` edits the copy of `call`.
     """
     try:
         return _observe(model, call, device, root_hooks, prepare, needs_grad=False)
@@ -91,22 +83,21 @@ def _observe(
     with true_fp32(device), _torch.without_dispatch_modes():
         module = fp32_copy(model)
         for table in [] if root_hooks else _torch.forward_hooks(module):
-            for key in [key for key, hook in table.items() if not is_library_hook(hook)]:
+            for key in [key for key, hook in table.items() if not computes_a_weight(hook)]:
                 del table[key]
         args, kwargs = inputs = prepare(trees.clone(call))
         parts = list(trees.parts(inputs))
         values = TensorSnapshot(*(part for part in parts if isinstance(part, Tensor)))
-        snapshot, operators = Snapshot(module), _Operators()
-        activity = Activity(snapshot.add_code)
+        snapshot, operators = Snapshot(module), PrivateRandomness()
+        activity, authorship = Activity(snapshot.add_code), Authorship()
+        run = module if root_hooks else partial(_torch.call_with_hooks, module)
         try:
             with operators, torch.set_grad_enabled(needs_grad), activity:
-                output = module(*args, **kwargs)
+                output = run(*args, **kwargs)
             changes = snapshot.changes()
             output = trees.clone(output) if changes else output  # It may be the state that is put back.
         finally:
-            for change in snapshot.changes():
-                if not change.route.shared or activity.may_have_written(change.target):
-                    change.undo()
+            authorship.undo_own(snapshot.changes())
             for generator, state in activity.reseeded.items():
                 generator.set_state(state)
         replaced = list(map(id, trees.parts(inputs))) != list(map(id, parts))
@@ -116,12 +107,17 @@ def _observe(
             code=list(activity.code.values()),
             writes_inputs=replaced or values.changed(),
             stateful=[*(change.route for change in changes), *snapshot.iterators],
+            shared_state=[change.target for change in changes if _is_shared_container(change)],
             outside=activity.outside + (["a torch.Generator"] if operators.given else []),
             draws=operators.drew,
             reseeds=bool(activity.reseeded),
-            scatters=operators.scatters,
             needs_grad=needs_grad,
         )
+
+
+def _is_shared_container(change: Change) -> bool:
+    is_namespace = isinstance(change.target, dict) and "__name__" in change.target
+    return change.route.shared and isinstance(change.target, (dict, list, deque)) and not is_namespace
 
 
 def why_not_a_graph(seen: Observation, path: str) -> str | None:
@@ -143,15 +139,10 @@ def leaving_no_trace(model: nn.Module, seen: Observation) -> Iterator[None]:
         if seen.stateful or seen.outside:
             snapshot = Snapshot(model, seen.code)
             snapshot.stand_in_for_iterators()
-            stack.callback(_undo, snapshot, {route.label for route in seen.stateful})
+            authorship = Authorship()
+            stack.callback(lambda: authorship.undo_own(snapshot.changes()))
         if seen.reseeds:
             stack.enter_context(torch.random.fork_rng([]))
         if seen.draws:
             stack.enter_context(PrivateRandomness())
         yield
-
-
-def _undo(snapshot: Snapshot, written: set[str]) -> None:
-    for change in snapshot.changes():
-        if not change.route.shared or change.route.label in written:
-            change.undo()

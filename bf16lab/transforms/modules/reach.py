@@ -22,7 +22,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from bf16lab.core import _torch
-from bf16lab.transforms.modules.contents import SCALARS, contents_of
+from bf16lab.transforms.modules.contents import SCALARS, contents_of, users_attributes
 from bf16lab.transforms.modules.installing import own_attributes
 from bf16lab.transforms.modules.origins import Origin, origin_of
 
@@ -36,8 +36,11 @@ _BY_COMPUTED_NAME = {
     "__getattribute__",
     "eval",
 }
-_NEVER_ENTERED = (CodeType, FrameType, TracebackType, enum.Enum, logging.Logger, IOBase, threading.Thread)
-_MACHINERY = ("torch._", "torch.fx.graph", "torch.jit", "torch.library", "bf16lab.transforms", "typing")
+_NEVER_ENTERED = (CodeType, FrameType, TracebackType, enum.Enum, IOBase, threading.Thread)
+_MACHINERY = (
+    *("torch._", "torch.fx.graph", "torch.jit", "torch.library", "torch.autograd", "torch.amp"),
+    *("torch.cuda.amp", "torch.cpu.amp", "bf16lab.transforms", "typing"),
+)
 _RANDOM_GENERATORS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 
 
@@ -151,13 +154,15 @@ class Reach:
         kind = type(value)
         if issubclass(kind, Tensor):
             self.found_tensor(value, route)
+            if users_attributes(value):
+                self._visit_attributes(value, vars(value), route)
         elif issubclass(kind, type):
             self._visit_class(value)
         elif kind is FunctionType:
             self._visit_function(value, route.label)
         elif issubclass(kind, ModuleType):
             self._visit_python_module(value)
-        elif issubclass(kind, (*_RANDOM_GENERATORS, ContextVar, threading.local)):
+        elif issubclass(kind, (*_RANDOM_GENERATORS, ContextVar, threading.local, logging.Logger)):
             self.found_opaque(value, route)
         elif kind is weakref.ref:
             self._queue.append((value(), route))
@@ -194,7 +199,8 @@ class Reach:
         self._visited[id(attributes)] = attributes
         self.found_holder(attributes, route, owner)
         is_module = isinstance(owner, nn.Module)
-        for name, value in (own_attributes(owner) if is_module else dict(attributes)).items():
+        own = users_attributes(owner) if isinstance(owner, Tensor) else dict(attributes)
+        for name, value in (own_attributes(owner) if is_module else own).items():
             if not (is_module and name in _torch.MODULE_INTERNALS):
                 self._offer(name, value, route, by_any_name=not str(name).startswith("__"))
 

@@ -3,11 +3,12 @@
 import copy
 import ctypes
 import gc
+import logging
 import pickle
 import random
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ from bf16lab.transforms.modules.contents import (
     put_back,
 )
 from bf16lab.transforms.modules.hooks import is_capturing_hook, library_attributes
+from bf16lab.transforms.modules.origins import Origin, origin_of
 from bf16lab.transforms.modules.reach import Code, Reach, Route
 from bf16lab.transforms.modules.sharing import TensorSnapshot
 
@@ -58,6 +60,8 @@ class Change(NamedTuple):
     #: The object that was changed, and a function that undoes that.
     target: Any
     undo: Callable[[], object]
+    #: The values that it holds now and did not before.
+    added: Sequence[Any] = ()
 
 
 class Snapshot(Reach):
@@ -71,8 +75,11 @@ class Snapshot(Reach):
         #: Random generators, which a forward may draw from. They are no setting, so they are not guarded.
         self.generators: list[_Opaque] = []
         self.iterators: list[Route] = []
+        #: Further things that the code depends on, each as a function and its result then.
+        self.settings: list[tuple[Callable[[], Any], Any]] = []
         #: Functions under `functools.cache`.
         self.caches: list[Any] = []
+        self.cached: list[tuple[Any, dict[int, Any]]] = []
         self._quick: _QuickCheck | None = None
         super().__init__(root)
         self.add_all(code)
@@ -84,9 +91,22 @@ class Snapshot(Reach):
             for ran in code:
                 if ran.code not in known:
                     self.add_code(ran)
+            self._read_caches()
+
+    def _read_caches(self) -> None:
+        """Follow what the user's cached functions have returned so far, which the forward reads in their place."""
+        own = [cache for cache in self.caches if origin_of(cache.__module__) is Origin.USER]
+        self.cached = [(cache, _results_of(cache)) for cache in own]
+        for cache, results in self.cached:
+            self._queue += [(result, Route(cache.__name__, True)) for result in results.values()]
+        self._walk()
+        self._quick = None
 
     def add_code(self, ran: Code) -> None:
         super().add_code(ran)
+        if ran.origin is Origin.USER and "requires_grad" in ran.names:
+            flags = partial(_requires_grad, list(self.tensors.tensors))
+            self.settings.append((flags, flags()))
         self._quick = None
 
     def found_holder(self, holder: Any, route: Route, owner: Any = None) -> None:
@@ -105,6 +125,9 @@ class Snapshot(Reach):
                 self.generators.append(_Opaque(value, route, _random_state, _random_state(value)))
         elif hasattr(type(value), "cache_info"):
             self.caches.append(value)
+        elif isinstance(value, logging.Logger):
+            if origin_of(value.name) is Origin.USER:  # A library's messages are not followed.
+                self.settings.append((value.getEffectiveLevel, value.getEffectiveLevel()))
         elif isinstance(value, Iterator):
             self.iterators.append(route)
         else:
@@ -122,6 +145,12 @@ class Snapshot(Reach):
                 self._quick = quick
         for entry in self.opaque:
             if not is_same(entry.before, entry.read(entry.value)):
+                return True
+        for read, before in self.settings:
+            if read() != before:
+                return True
+        for cache, results in self.cached:
+            if not results.keys() <= _results_of(cache).keys():
                 return True
         return self.tensors.changed()
 
@@ -149,7 +178,7 @@ class Snapshot(Reach):
         for namespace, name, before in self.globals:
             if not is_same(before, namespace.get(name, MISSING)):
                 undo = partial(namespace.__setitem__, name, before)
-                yield Change(Route(name, True), namespace, undo)
+                yield Change(Route(name, True), namespace, undo, [namespace.get(name)])
         for holder in self.holders:
             now = contents_of(holder.value)
             keys = changed_keys(holder.before, now)
@@ -157,13 +186,16 @@ class Snapshot(Reach):
                 keys = [] if list(now) == list(holder.before) else list(now)
             keys = [key for key in keys if self._matters(holder, key, now.get(key), only_read)]
             if keys:
-                yield Change(holder.route, holder.value, partial(put_back, holder.value, holder.before, keys))
+                undo = partial(put_back, holder.value, holder.before, keys)
+                yield Change(holder.route, holder.value, undo, [now.get(key) for key in keys])
 
     def _matters(self, holder: _Holder, key: Any, value: Any, only_read: bool) -> bool:
         if holder.owner is None:
             return key in holder.before or not is_capturing_hook(value)
         if isinstance(holder.owner, nn.Module) and key in library_attributes(holder.owner):
             return False
+        if isinstance(holder.owner, (nn.ParameterList, nn.ParameterDict)):
+            return True
         if key in self.names or key in _torch.MODULE_INTERNALS:
             return True
         return not str(key).startswith("__") and (self.computes_names or not only_read)
@@ -214,6 +246,25 @@ def _is_empty(value: Any) -> bool:
 def _addresses(items: tuple[Any, ...]) -> bytes:
     """The pointers inside a tuple. Comparing these is twenty times as quick as `all(map(is_, ...))`."""
     return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+
+
+def _requires_grad(tensors: list[Tensor]) -> list[bool]:
+    return [tensor.requires_grad for tensor in tensors]
+
+
+def _results_of(cache: Any) -> dict[int, Any]:
+    """The results that a `functools.cache` holds, by id. A bounded one lists its keys among them."""
+    if cache.cache_parameters()["maxsize"] is None:
+        table = next(
+            part for part in gc.get_referents(cache) if type(part) is dict and part is not vars(cache)
+        )
+        return {id(result): result for result in list(table.values())}
+    parts = (part for part in gc.get_referents(cache) if not callable(part) and part is not vars(cache))
+    return {id(part): part for part in parts if not _is_table_of_links(part)}
+
+
+def _is_table_of_links(value: Any) -> bool:
+    return type(value) is dict and all(type(link).__name__ == "_lru_list_elem" for link in value.values())
 
 
 def _random_state(generator: Any) -> bytes:

@@ -25,8 +25,13 @@ def optimize_training(
 ) -> tuple[Model, Optimizer]:
     """Make the ordinary training loop compute in low precision, with FP32-exact updates.
 
-    Both are changed in place and returned. With no recipe it is BF16 with master weights, channels-last.
-    `model.optimization` says what was done. docs/training.md has the details.
+    Args:
+        model: The model, which is changed in place.
+        optimizer: Its optimizer, which is changed in place. Call again for each further one.
+        recipe: What to do. With none it is BF16 with master weights, channels-last.
+
+    Returns:
+        The same model and optimizer. `model.optimization` says what was done.
     """
     _check_arguments(model, optimizer, recipe)
     state = trained_state(model)

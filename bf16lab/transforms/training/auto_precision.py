@@ -37,9 +37,13 @@ class _Switch:
 def enable_auto_mixed_precision(
     mixed_dtype: torch.dtype | None = torch.bfloat16, train: bool = False
 ) -> None:
-    """From now on, on every thread, convs and matmuls inside module calls on the CPU run in `mixed_dtype`.
+    """From now on, on every thread, run convs and matmuls inside module calls on the CPU in 16 bits.
 
-    Weights and outputs stay FP32. None turns it off. `train` is there for IPEX's callers: training needs no flag.
+    Weights and outputs stay FP32.
+
+    Args:
+        mixed_dtype: `torch.bfloat16`, `torch.float16`, or None to turn it off.
+        train: Ignored, and there for IPEX's callers. Training needs no flag.
     """
     if mixed_dtype not in (None, *LOW_DTYPES.values()):
         raise ValueError(f"mixed_dtype must be torch.bfloat16, torch.float16 or None, not {mixed_dtype!r}.")

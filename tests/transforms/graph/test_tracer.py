@@ -130,3 +130,27 @@ def test_a_check_that_compilers_skip_keeps_the_graph_and_is_still_made():
     assert_agrees(model, fast, torch.randn(3, 4))
     assert_agrees(model, fast, torch.randn(3, 4) * 1e4)
     assert (fast.optimization.graph_calls, fast.optimization.eager_calls) == (1, 1)
+
+
+def _named_block(m, x):
+    with torch.profiler.record_function("block"):
+        return m.layer(x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        _named_block,
+        torch.autocast("cpu", enabled=False)(lambda m, x: m.layer(x.float())),
+        lambda m, x: (m.layer(x), x.shape),
+        lambda m, x: m.layer(x) * m.layer.bias.tolist()[0],
+        lambda m, x: m.layer(x) * {"9": 3}.get(f"{x.shape[0]}", 1),
+        lambda m, x: m.layer(x) * (3 if isinstance(x.shape[0], int) and x.shape[0] > 6 else 1),
+    ],
+)
+def test_ordinary_python_keeps_its_graph_at_every_size(forward):
+    model = Net(forward, layer=nn.Linear(4, 4))
+    fast = optimize(model, (torch.randn(3, 4),), GRAPH)
+    for batch in (3, 5, 9):
+        assert_agrees(model, fast, torch.randn(batch, 4))
+    assert not fast.optimization.fallbacks

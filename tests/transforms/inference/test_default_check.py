@@ -57,7 +57,7 @@ def test_a_sound_model_stays_in_bf16_and_its_state_advances_once_a_call():
     fast = optimize(model, (torch.zeros(8, 16),))
     for _ in range(5):
         assert_agrees(model, fast, torch.randn(8, 16))
-    assert (fast.optimization.recipe.precision, fast.calls, fast.forward.check) == ("bf16", 5, None)
+    assert (fast.optimization.recipe.precision, fast.calls, fast.forward.check.due) == ("bf16", 5, 0)
 
 
 def test_new_weights_are_held_to_the_budget_too():
@@ -134,3 +134,19 @@ def test_writes_that_mix_dtypes_work(write, recipe):
     model = Net(lambda m, x, to: write(x, to, m.layer(x)), layer=nn.Linear(8, 8))
     call = torch.randn(6, 8), torch.randperm(6)
     assert_agrees(model, optimize(model, call, recipe), *call)
+
+
+def test_new_weights_are_checked_in_a_model_that_runs_eagerly():
+    model = subtracting(lambda m, x: m.layer(x + m.shift) if x.sum() < 1e9 else x)
+    model.shift, x = nn.Parameter(torch.zeros(())), torch.tensor([[3.0, 1.0], [0.0, 1.0]])
+    fast = optimize(model, (x,))
+    assert_agrees(model, fast, x)
+    assert fast.optimization.recipe.precision == "bf16"
+    for each in (model, fast):
+        each.shift.data.fill_(2018)
+    assert torch.equal(fast(x), model(x))
+
+
+def test_a_part_that_is_called_by_itself_is_checked():
+    model = subtracting()
+    assert torch.equal(optimize(model, (torch.randn(9, 2),)).layer(HARD), model.layer(HARD))

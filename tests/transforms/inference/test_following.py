@@ -28,6 +28,12 @@ SETTINGS = {"gain": 1.0}
 LOG = []
 
 
+@pytest.fixture
+def _no_other_threads(monkeypatch):
+    """A write to shared state is undone only where no other thread can have made it."""
+    monkeypatch.setattr(threading, "enumerate", list)
+
+
 def rows(count=3):
     return torch.randn(count, 16)
 
@@ -116,6 +122,37 @@ def _a_tensor_in_a_closure(patch):
     return scaled_by(lambda m: gain), lambda _: gain.data.fill_(3)
 
 
+def _a_cached_object(patch):
+    settings = functools.cache(Slotted)
+    return scaled_by(lambda m: settings().gain), lambda _: setattr(settings(), "gain", 3.0)
+
+
+def _a_cache_that_is_cleared(patch):
+    stored = [1.0]
+    gain = functools.lru_cache(lambda: stored[0])
+    return scaled_by(lambda m: gain()), lambda _: (stored.insert(0, 3.0), gain.cache_clear())
+
+
+def _an_attribute_of_a_weight(patch):
+    model = scaled_by(lambda m: m.layer[0].weight._gain)
+    model.layer[0].weight._gain = 1.0
+    return model, lambda m: setattr(m.layer[0].weight, "_gain", 3.0)
+
+
+def _requires_grad(patch):
+    return scaled_by(lambda m: 1 if m.layer[0].weight.requires_grad else 3), lambda m: m.requires_grad_(False)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def _a_dict_of_attributes(patch):
+    return scaled_by(lambda m: m.held.gain, held=Attributes(gain=1.0)), lambda m: m.held.update(gain=3.0)
+
+
 def _held(value, read, change):
     def make(patch):
         return scaled_by(lambda m: read(m.held), held=copy.deepcopy(value)), lambda m: change(m.held)
@@ -125,6 +162,9 @@ def _held(value, read, change):
 
 
 PLACES = [
+    _requires_grad,
+    *(_a_cached_object, _a_cache_that_is_cleared, _an_attribute_of_a_weight, _a_dict_of_attributes),
+    _held(nn.ParameterList([1.0]), lambda held: held[0], lambda held: held.__setitem__(0, 3.0)),
     *(_a_global, _a_global_dict, _a_closure, _a_class, _a_method, _a_layer_class, _a_torch_function),
     *(
         _the_environment,
@@ -221,6 +261,7 @@ def test_state_advances_from_where_the_original_stood(step, parts, recipe):
 
 
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: np.random.randint(1, 1000)])
+@pytest.mark.usefixtures("_no_other_threads")
 def test_the_process_generators_are_drawn_from_on_each_call_and_not_by_optimize(draw):
     def seed():
         random.seed(1)
@@ -245,6 +286,7 @@ def test_the_clock_and_files_are_read_on_each_call(tmp_path):
     assert_agrees(model, fast, x)
 
 
+@pytest.mark.usefixtures("_no_other_threads")
 def test_what_the_forward_logs_and_collects_arrives_once_a_call(caplog):
     LOG.clear()
     collecting = optimize(scaled_by(lambda m: LOG.append(1) or 1), (rows(),))
@@ -255,6 +297,16 @@ def test_what_the_forward_logs_and_collects_arrives_once_a_call(caplog):
         collecting(rows(size))
         logging_(rows(size))
     assert len(LOG) == caplog.messages.count("called") == 3
+
+
+def test_a_log_that_is_turned_on_later_is_written(caplog):
+    log = logging.getLogger("quiet")
+    fast = optimize(scaled_by(lambda m: log.debug("called") or 1), (rows(),), GRAPH)
+    fast(rows())
+    assert fast.optimization.graph_calls == 1
+    with caplog.at_level(logging.DEBUG, "quiet"):
+        fast(rows())
+    assert "called" in caplog.messages
 
 
 def test_a_model_that_reseeds_torch_does_so_on_each_call():

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -190,3 +191,33 @@ def test_openmp_may_be_short_of_threads():
     limits = {"OMP_THREAD_LIMIT": "1", "OMP_DYNAMIC": "true", "OMP_NUM_THREADS": "2"}
     done = subprocess.run([sys.executable, "-c", _SHORT_OF_THREADS], env=os.environ | limits, timeout=120)
     assert done.returncode == 0
+
+
+def test_other_threads_keep_their_writes_to_what_the_model_reads():
+    counts, made = {"gain": 2.0, "requests": 0}, []
+
+    def count():
+        counts["requests"] += 1
+        made.append(1)
+
+    def trace(frame, event, _):
+        if frame.f_code is _pause.__code__:
+            pool.submit(count).result(WAIT)
+
+    model = Net(lambda m, x: _pause() or m.layer(x) * counts["gain"], layer=mlp())
+    earlier = sys.gettrace()
+    with ThreadPoolExecutor(1) as pool:
+        sys.settrace(trace)
+        try:
+            optimize(model, (torch.randn(3, 16),), GRAPH)
+        finally:
+            sys.settrace(earlier)
+    assert counts["requests"] == len(made) > 0
+
+
+def test_the_originals_buffers_can_still_be_resized():
+    model = nn.Sequential(nn.Linear(4, 4), torch.ao.quantization.PerChannelMinMaxObserver(ch_axis=1))
+    fast = optimize(model, (torch.randn(3, 4),))
+    for each in (model, fast):
+        each(torch.randn(3, 4))
+        assert each[1].min_val.shape == (4,)

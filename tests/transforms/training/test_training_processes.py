@@ -24,6 +24,7 @@ FP16 = Recipe(precision="fp16", layout="channels_last")
 
 
 def run(function, each_process, **environment):
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     with ExitStack() as stack:
         processes = []
         for arguments in each_process:

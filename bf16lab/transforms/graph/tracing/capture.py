@@ -23,6 +23,7 @@ from bf16lab.core.trees import Call
 from bf16lab.transforms.eager.padding import blank_padding
 from bf16lab.transforms.graph.errors import CaptureError
 from bf16lab.transforms.graph.nodes import info
+from bf16lab.transforms.graph.tracing.free_sizes import refusing_sizes_as_text
 from bf16lab.transforms.graph.tracing.recorder import SYMBOLIC, Recorder
 from bf16lab.transforms.graph.tracing.tracer import CallConditions, Tracer
 from bf16lab.transforms.modules.casting import Forward
@@ -79,8 +80,8 @@ def capture(
             args, kwargs = with_tensors(call, [inputs[id(example)] for example in examples])
             # With autocast on, blocks that turn it off are seen even if they first ask whether it is on.
             with Autocast(device.type, torch.float32), _torch.whole_operators():  # noqa: SIM117
-                with CallConditions(tracer, device.type), tracer:
-                    output = module(*args, **kwargs)
+                with CallConditions(tracer, device.type), tracer, refusing_sizes_as_text(tracer, seen.code):
+                    output = _torch.call_with_hooks(module, *args, **kwargs)
             if tracer.failure is not None:
                 raise tracer.failure
             _require_plain(output)
@@ -163,10 +164,9 @@ def _require_plain(output: Any) -> None:
 def _assembler(traced: Any) -> Callable[[Sequence[Any]], Any]:
     if isinstance(traced, Tensor):
         return operator.itemgetter(0)
-    template = trees.map_tensors(lambda _: torch.empty(0), traced, kinds=_RESULTS)
 
     def assemble(results: Sequence[Any]) -> Any:
         remaining = iter(results)
-        return trees.map_tensors(lambda _: next(remaining), template, fresh=True)
+        return trees.map_tensors(lambda _: next(remaining), traced, kinds=_RESULTS, fresh=True)
 
     return assemble

@@ -91,6 +91,12 @@ class Tracer(_torch.ThreadDispatchMode):
         """The fake tensor that has a tensor's present values. Any other value stands for itself."""
         return self._refreshed(self._variable(value)) if isinstance(value, Tensor) else value
 
+    def real(self, tensor: Tensor) -> Tensor:
+        """A tensor's values, if they follow from the weights alone. Otherwise the tensor itself."""
+        with _torch.without_dispatch_modes(), _torch.plain_functions():
+            node = self.recorder.node_of(self.current(tensor))
+            return nodes.evaluate(node, {}) if node in self.recorder.fixed else tensor
+
     def _refreshed(self, variable: _Variable) -> Tensor:
         """A view is taken again if its parent has been written since."""
         if (
@@ -120,6 +126,8 @@ class Tracer(_torch.ThreadDispatchMode):
         packet = func.overloadpacket
         if func.namespace == "prim" or packet.__name__.startswith("sym_"):
             return self.recorder.fakes.call(func, *args, **kwargs)
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
         if torch.is_grad_enabled():
             raise CaptureError("it computes gradients")
         if packet in _BY_STRIDES:
@@ -239,6 +247,9 @@ class CallConditions(TorchFunctionMode):
                 raise CaptureError("it uses its own autocast")
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 raise CaptureError("it assigns to a tensor's data")
+            if func is Tensor.tolist and (values := tracer.real(args[0])) is not args[0]:
+                with _torch.without_dispatch_modes():
+                    return values.tolist()
             with Autocast(self.device_type, None):
                 return func(*args, **(kwargs or {}))
         except (CaptureError, RuntimeError) as error:

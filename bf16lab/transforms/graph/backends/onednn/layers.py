@@ -16,7 +16,7 @@ from bf16lab.transforms.graph.backends.onednn import autotune
 from bf16lab.transforms.graph.lowering.emitter import Constant, Emitter, Operand, Value
 from bf16lab.transforms.graph.lowering.layers import Layer, lay_out, lower_stock, with_epilogue
 from bf16lab.transforms.graph.nodes import calls, is_constant, operands, traced
-from bf16lab.transforms.modules.sharing import lazy_copy
+from bf16lab.transforms.modules.sharing import disposable
 from bf16lab.transforms.report import Shortfall
 
 #: Activations whose fused form can turn NaN into a number.
@@ -141,7 +141,7 @@ def _linear(emit: Emitter, layer: Layer, residual: Operand | None, activation: o
     weight, bias = _dense(layer.weight), _dense(layer.bias)
     if isinstance(weight, Constant) and _packs(layer):
         rows = math.prod(layer.x.result.shape[:-1])
-        weight = weight.then("packed", lambda dense: _onednn.operator("pack_linear")(lazy_copy(dense), rows))
+        weight = weight.then("packed", lambda dense: _onednn.operator("pack_linear")(disposable(dense), rows))
     if residual is not None:
         return emit.call(_onednn.operator("linear_add"), layer.x, residual, weight, bias, "add")
     name, scalars, algorithm = activation
@@ -155,7 +155,7 @@ def _conv(emit: Emitter, layer: Layer, residual: Operand | None, activation: ops
     if isinstance(weight, Constant) and _packs(layer):
         pack, size = _onednn.operator("pack_conv"), list(layer.x.result.shape)
         weight = weight.then(
-            ("packed", repr(geometry)), lambda dense: pack(lazy_copy(dense), *geometry, size)
+            ("packed", repr(geometry)), lambda dense: pack(disposable(dense), *geometry, size)
         )
     name, scalars, algorithm = activation
     if residual is None:
