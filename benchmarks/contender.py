@@ -7,8 +7,10 @@ import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -53,6 +55,23 @@ def openvino(model, inputs):
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 
 
+def onnxruntime(model, inputs):
+    """In FP32, since its CPU kernels have no BF16."""
+    import onnxruntime as ort
+
+    path, names = Path(tempfile.gettempdir(), "model.onnx"), [f"input_{i}" for i in range(len(inputs))]
+    torch.onnx.export(model, tuple(inputs), path, input_names=names)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.add_session_config_entry(
+        "session.force_spinning_stop", "1"
+    )  # Between calls it is the other's turn.
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    used = {entry.name for entry in session.get_inputs()}
+    arrays = {name: x.numpy() for name, x in zip(names, inputs, strict=True) if name in used}
+    return lambda: session.run(None, arrays)
+
+
 def ipex(model, inputs):
     import intel_extension_for_pytorch
 
@@ -80,6 +99,7 @@ INFERENCE = {
     "max-autotune": partial(compiled, mode="max-autotune"),
     "zentorch": zentorch,
     "openvino": openvino,
+    "onnxruntime": onnxruntime,
     "ipex": ipex,
 }
 TRAINING = ("fp32", "plain-autocast", "autocast", "compile", "ipex")

@@ -1,6 +1,6 @@
 """bf16lab in turns with each peer that is installed: time, cold set-up, error, and share of the measured peak.
 
-    python benchmarks/peers.py [inference | large | pretrained | training | NAME[@BATCH] ...] [--peers NAME ...]
+    python benchmarks/peers.py [inference | large | pretrained | others | training | NAME[@BATCH] ...] [--peers NAME ...]
 
 Every contender starts in a new process with empty caches. `--ipex PYTHON` names an environment that has IPEX,
 cloudpickle and the same transformers.
@@ -35,6 +35,9 @@ SUITES = {
     "large": "resnext101@16 bert-large@8 dlrm@2048",
     "pretrained": "hf:distilbert/distilgpt2 hf:FacebookAI/roberta-base hf:google/vit-base-patch16-224 "
     "hf:microsoft/resnet-50 hf:google/flan-t5-small hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    "others": "digits@37 tiny-gpt@3 hf:sentence-transformers/all-MiniLM-L6-v2@3 hf:timm/resnet18.a1_in1k@5 "
+    "hf:sentence-transformers/all-mpnet-base-v2@5 hf:distilbert/distilbert-base-uncased@7 hf:google-t5/t5-small@3 "
+    "hf:facebook/dinov2-small@3 hf:openai/whisper-tiny@1 hf:facebook/wav2vec2-base-960h@1",
     "training": "resnext101@16 bert-large@4 dlrm@2048",
 }
 OURS = {
@@ -160,7 +163,7 @@ def main():
     machine = bf16lab.probe_hardware()
     if machine.support("bf16") != "native":
         sys.exit("BF16 is emulated on this CPU, so the result would mean nothing.")
-    absent = {name for name in ("zentorch", "openvino") if not importlib.util.find_spec(name)}
+    absent = {name for name in ("zentorch", "openvino", "onnxruntime") if not importlib.util.find_spec(name)}
     pythons = {
         way: options.ipex if way == "ipex" else sys.executable for way in options.peers if way not in absent
     }

@@ -6,29 +6,11 @@ import torch
 from torch import Tensor
 
 from bf16lab.core import _torch
-from bf16lab.nn.interaction import pick_pairs
 
 
 def gram(*args: Any, **kwargs: Any) -> Tensor | None:
     """The result of a batched product, if it is of a tensor with its own transpose."""
     return None if kwargs or not _is_gram(*args) else _Gram.apply(args[0].bfloat16())  # type: ignore[no-untyped-call]
-
-
-def pairs(products: Tensor, key: Any) -> Tensor | None:
-    """`products[:, i, j]` of such a result, by a flat gather, whose backward is four times as quick."""
-    if type(key) is not tuple or len(key) != 3 or type(key[0]) is not slice or key[0] != slice(None):
-        return None
-    if (
-        type(products) is not Tensor
-        or products.ndim != 3
-        or type(products.grad_fn).__name__ != "_GramBackward"
-    ):
-        return None
-    (_, i, j), count = key, products.shape[2]
-    if not all(type(x) is Tensor and x.is_cpu and x.dtype == torch.int64 and x.ndim == 1 for x in (i, j)):
-        return None
-    inside = i.shape == j.shape and all(((x >= 0) & (x < count)).all() for x in (i, j))
-    return pick_pairs(products, i * count + j) if inside else None
 
 
 def _is_gram(left: Any = None, right: Any = None, *_: Any) -> bool:

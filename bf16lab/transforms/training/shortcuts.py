@@ -12,7 +12,7 @@ from bf16lab.core.modes import Autocast
 from bf16lab.transforms.eager.operators import OperatorMode
 from bf16lab.transforms.eager.relayout import Relaid, is_eager
 from bf16lab.transforms.graph.backends.onednn.attention import prepared_mask
-from bf16lab.transforms.training.interaction import gram, pairs
+from bf16lab.transforms.training.interaction import gram
 
 #: A smaller tensor gets PyTorch's own dropout.
 _LEAST_ELEMENTS = 1 << 15
@@ -66,7 +66,6 @@ def _attention(
 
 
 _SHORTCUTS: dict[object, Callable[..., Tensor | None]] = {
-    Tensor.__getitem__: pairs,
     F.dropout: _dropout,
     F.scaled_dot_product_attention: _attention,
     **dict.fromkeys((torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__), gram),
