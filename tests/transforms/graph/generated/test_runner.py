@@ -10,6 +10,7 @@ from guard_pages import needs_kernels
 from torch import nn
 
 from bf16lab.kernels import compiler, launch
+from bf16lab.transforms.modules.activity import Activity
 
 pytestmark = needs_kernels
 
@@ -118,6 +119,17 @@ def test_memory_stays_flat_over_many_sizes_and_attention_needs_no_square():
     assert fast.optimization.graphs == 2
     assert sum(tensor.nbytes for tensor in runner.workspace()) == held < torch.get_num_threads() * 3 * 2**20
     assert runner.bind.cache_info().currsize < 100
+
+
+def test_code_that_the_collector_frees_during_a_forward_is_not_taken_for_the_models():
+    cycle, ran = [compiler.MachineCode("", ())], []
+    cycle.append(cycle)
+    freed = weakref.ref(cycle[0])
+    with Activity(ran.append):
+        del cycle
+        gc.collect()
+    assert freed() is None
+    assert not any("llvmlite" in code.code.co_filename for code in ran)
 
 
 def test_code_is_freed_with_its_model(monkeypatch):
