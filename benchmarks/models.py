@@ -71,7 +71,7 @@ def row(name):
     )
     ops, own = study.ops[study.ops["recipe"] == BEST_BF16.label], study.summary.iloc[1]
     layers = ops[ops["op"].str.match("linear|conv")]
-    packed = sum(fired == "prepack_weights" for fired, _ in study.trials[1].passes)
+    packed = sum(fired in ("prepack_weights", "generate_kernels") for fired, _ in study.trials[1].passes)
     best = bf16lab.tune(workload, budget=0.01, time_limit=45, progress=False)
     percent = partial(figure, digits=2)
     kept = f", {len(best.recipe.keep_fp32)} kept" * bool(best.recipe.keep_fp32)

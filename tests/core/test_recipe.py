@@ -52,7 +52,7 @@ def test_a_misspelling_gets_the_nearest_value(fields, hint):
 def test_every_pass_can_be_named():
     rewrites = [*PASSES, *(name for backend in BACKENDS for name in backend.passes)]
     kernel_choices = ["channels_last", "prepack_weights", "pair_groups", "attention_matmuls", "cuda_graph"]
-    assert sorted(rewrites + kernel_choices) == sorted(PASS_NAMES)
+    assert sorted({*rewrites, *kernel_choices, "generate_kernels", "fuse_pointwise"}) == sorted(PASS_NAMES)
 
 
 def test_a_label_names_its_recipe():

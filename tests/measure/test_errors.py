@@ -75,7 +75,7 @@ def test_local_and_accumulated_error(fusion):
         nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8))),
         torch.randn(9, 16),
     )
-    table, _ = errors(model, x, replace(BF16, fusion=fusion))
+    table, _ = errors(model, x, replace(BF16, fusion=fusion, kernels="onednn"))
     assert list(table.index) == ["0", "1", "2.0", "2.1", "2", ""]
     with torch.no_grad():
         hidden, expected = model[:2](x), model(x)
@@ -90,7 +90,7 @@ def test_local_and_accumulated_error(fusion):
 
 def test_fused_models_are_measured_as_they_run(bf16_kernels):
     model, x = cnn(), images()
-    table, fast = errors(model, x, BF16_GRAPH)
+    table, fast = errors(model, x, replace(BF16_GRAPH, kernels="onednn"))
     assert table.loc["head", "accumulated_error"] == pytest.approx(distance(model(x), fast(x)), rel=1e-3)
     assert table.loc["bn1", "fused_with"] == "conv1, act"
     assert table["local_error"].between(1e-4, 0.02).all()

@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from generated_models import Function
 from guard_pages import needs_kernels
+from helpers import distance
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from bf16lab import Recipe, Workload, compare
+from bf16lab import Recipe, Workload, compare, optimize
 
 pytestmark = needs_kernels
 RECIPE = Recipe(
@@ -64,7 +65,10 @@ def test_every_cast_and_pack_is_counted(measured):
 
 
 def test_the_error_of_each_layer(measured):
-    errors = measured[2]["errors"].set_index("module")
+    model, x, tables = measured
+    errors = tables["errors"].set_index("module")
+    real = distance(model(x), optimize(model, (x,), RECIPE)(x))
+    assert errors.loc["", "accumulated_error"] == pytest.approx(real, rel=1e-3)
     assert list(errors.index) == ["conv", "act", "kept", "norm", "out", "side", ""]
     assert errors["accumulated_error"].between(1e-4, 0.02).all()
     assert (errors.loc[["act", "kept", "norm"], "local_error"] < 1e-6).all()
