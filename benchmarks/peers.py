@@ -1,6 +1,6 @@
 """bf16lab in turns with each peer that is installed: time, cold set-up, error, and share of the measured peak.
 
-    python benchmarks/peers.py [inference | large | pretrained | others | training | NAME[@BATCH] ...] [--peers NAME ...]
+    python benchmarks/peers.py [inference | large | pretrained | others | training | NAME[@BATCH] ...] [--peers ...]
 
 Every contender starts in a new process with empty caches. `--ipex PYTHON` names an environment that has IPEX,
 cloudpickle and the same transformers.

@@ -60,6 +60,9 @@ set_fp32_precision: Callable[[str, str, str], object] = torch._C._set_fp32_preci
 #: `torch.set_grad_enabled`, without the object that that makes.
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 
+#: Whether `torch.jit.trace` is recording. A torch without TorchScript never is.
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
+
 #: A copy of a tensor that shares its memory until either is written.
 lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone
 

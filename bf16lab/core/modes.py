@@ -84,14 +84,22 @@ class _Float32Flags:
                 _torch.set_fp32_precision(*switch, wanted[0])
 
     def _restore(self) -> None:
-        while self.changed:
-            index, (users, given) = self.changed.popitem()
+        for index, (users, given) in self.changed.items():
             switch = self.switches[index]
             if _torch.get_fp32_precision(*switch) == given:
                 # A value that came from a more general flag must go on following that flag.
                 _torch.set_fp32_precision(*switch, "none")
                 if _torch.get_fp32_precision(*switch) != users:
                     _torch.set_fp32_precision(*switch, users)
+        self.changed = {}
+
+    def are_true_fp32(self) -> bool:
+        """Whether the user's own flags allow no rounding. It needs no lock."""
+        changed = self.changed
+        for switch in self.switches:
+            if _torch.get_fp32_precision(*switch) not in ("ieee", "none"):
+                return False
+        return not changed
 
 
 _FP32_FLAGS = {device_type: _Float32Flags(switches) for device_type, switches in _FP32_SWITCHES.items()}
@@ -104,15 +112,22 @@ class Float32Math:
     """
 
     def __init__(self, device_type: str, tf32: bool = False) -> None:
+        self.is_cpu = device_type == "cpu"
         self.flags, self.tf32 = _FP32_FLAGS.get(device_type) or _Float32Flags([]), tf32
 
     def __enter__(self) -> None:
+        # No recipe turns a CPU's TF32 on, so flags that are right there stay right.
+        self.idle = self.is_cpu and not self.tf32 and self.flags.are_true_fp32()
+        if self.idle:
+            return
         self.thread = threading.get_ident()
         with self.flags.lock.lock:
             self.flags.wishes.setdefault(self.thread, []).append(self.tf32)
             self.flags.update()
 
     def __exit__(self, *_: object) -> None:
+        if self.idle:
+            return
         with self.flags.lock.lock:
             blocks = self.flags.wishes[self.thread]
             blocks.pop()

@@ -68,14 +68,9 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def is_tracing() -> bool:
-    """Whether `torch.jit.trace` is recording."""
-    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined,no-untyped-call]
-
-
 def is_eager() -> bool:
     """Whether operators simply run, with no tracer or transform following the tensors."""
-    return not (torch.compiler.is_compiling() or is_tracing() or _torch.under_function_transform())
+    return not (torch.compiler.is_compiling() or _torch.is_jit_tracing() or _torch.under_function_transform())
 
 
 def restored(tensor: Tensor) -> Tensor:

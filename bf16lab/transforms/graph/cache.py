@@ -38,10 +38,9 @@ class Arguments:
         self.values: list[Any] = []
         structure = trees.call_signature(call, self.tensors, self.values)
         # Code can ask whether two inputs are one tensor, as attention does.
-        identities = list(map(id, self.tensors))
-        repeats = (
-            None if len(set(identities)) == len(identities) else tuple(map(identities.index, identities))
-        )
+        repeats = None
+        if len(self.tensors) > 1 and len(set(identities := list(map(id, self.tensors)))) < len(identities):
+            repeats = tuple(map(identities.index, identities))
         self.kind = structure, repeats, torch.get_default_dtype()
         self.key = self.kind, *[tensor.shape for tensor in self.tensors]
 

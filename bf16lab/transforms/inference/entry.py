@@ -133,6 +133,10 @@ def _is_foreign(tensor: Tensor) -> bool:
 class Fused:
     """The base of what runs a module as a graph. It runs the module's own code only through `run_eagerly`."""
 
+    def answer_directly(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that needs none of the boundary's modes, or `NotImplemented`."""
+        return NotImplemented
+
 
 class InferenceEntry(Entry):
     """The `forward` of each module of an optimized model."""
@@ -152,7 +156,10 @@ class InferenceEntry(Entry):
             return self.inner(*args, **kwargs)
         if (check := self.check) is not None:
             check((args, kwargs))
-        return self.calls.call(self.inner, self.forms_for(args, kwargs), args, kwargs)
+        inner, forms = self.inner, self.forms_for(args, kwargs)
+        if isinstance(inner, Fused) and (output := inner.answer_directly(args, kwargs)) is not NotImplemented:
+            return self.calls.boundary.restored(output, args, kwargs, forms)
+        return self.calls.call(inner, forms, args, kwargs)
 
     def forms_for(self, args: Any, kwargs: dict[str, Any]) -> dict[str, OutputForm]:
         """How the original returns its tensors. A model that casts for itself is asked once for each kind of call."""

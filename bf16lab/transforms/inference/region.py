@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from bf16lab.core import _torch, trees
 from bf16lab.core.locks import ForkSafeLock
 from bf16lab.core.messages import brief, place
-from bf16lab.core.modes import Autocast
+from bf16lab.core.modes import Autocast, Float32Math
+from bf16lab.core.openmp import FullTeams
 from bf16lab.core.trees import Call
 from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph.building import BuiltGraph
@@ -26,6 +28,7 @@ from bf16lab.transforms.report import Left
 
 #: A module that keeps being changed gets a new graph only after this many calls without a change.
 _STEADY_CALLS = 20
+_requires_grad = attrgetter("requires_grad")
 
 
 class Regions:
@@ -115,18 +118,42 @@ class Region(Fused):
                     # The graph changed nothing, so the module can answer, or raise its own error.
                     found = f"the graph raised {brief(error)}"
                 else:
-                    self.report.graph_calls += 1
+                    self._count(match, arguments)
                     return output
         self.report.fallbacks[found] += 1
         # A call that a graph could have served may meet code that has not run yet, such as a new hook.
         return self.owner.calls.run_eagerly(self.eager, args, kwargs, watch=arguments is not None)
+
+    def answer_directly(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Serve a call like an earlier one. A graph has its casts in it, so it needs no autocast."""
+        graphs, owner = self.graphs, self.owner
+        calls, device = owner.calls, owner.calls.boundary.device_type
+        if graphs is None or owner.interpreter or calls.plan.full or calls.native != torch.float32:
+            return NotImplemented
+        if torch.is_autocast_enabled(device) or _torch.under_function_transform() or _torch.is_jit_tracing():
+            return NotImplemented
+        try:
+            arguments = Arguments((args, kwargs))
+            match = graphs.known(arguments)
+            if match is None or any(map(_requires_grad, arguments.tensors)) or graphs.snapshot.changed():
+                return NotImplemented
+            with FullTeams(), Float32Math(device, bool(calls.boundary.tf32)), _torch.plain_functions():
+                results = match.built.lowered.run(*arguments.tensors)
+        except Exception:
+            return NotImplemented  # The usual way meets the same, and counts it.
+        self.steady_calls += 1
+        self._count(match, arguments)
+        return match.output(results, arguments)
+
+    def _count(self, match: CachedGraph, arguments: Arguments) -> None:
+        self.report.graph_calls += 1
 
     def _why_not_now(self) -> str:
         """Why the modes that this call runs under rule out a graph, or nothing."""
         plan = self.owner.calls.plan
         if plan.autocast and self.path not in plan.kept and not torch.is_autocast_enabled(plan.device.type):
             return "its caller turned autocast off"
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        if _torch.is_jit_tracing():
             raise RuntimeError(NOT_EXPORTABLE)
         if torch.is_grad_enabled():
             return "its caller computes gradients"

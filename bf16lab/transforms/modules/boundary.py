@@ -65,6 +65,12 @@ class Boundary:
         float32_math = _NOTHING if self.tf32 is None else Float32Math(self.device_type, self.tf32)
         with FullTeams(), float32_math, Autocast(self.device_type, self.autocast):
             output = forward(*args, **kwargs)
+        return self.restored(output, args, kwargs, forms)
+
+    def restored(
+        self, output: Any, args: Any, kwargs: dict[str, Any], forms: Mapping[str, OutputForm] | None
+    ) -> Any:
+        """A call's output, with each tensor in the original's dtype and layout."""
 
         def restore(name: str, tensor: Tensor) -> Tensor:
             form = forms.get(name) if forms else None

@@ -15,7 +15,6 @@ from bf16lab.core import _torch
 from bf16lab.core.modes import LOW_DTYPES, precision_is_set
 from bf16lab.core.openmp import FullTeams, is_restricted
 from bf16lab.transforms.eager.operators import OperatorMode, call_in_mode
-from bf16lab.transforms.eager.relayout import is_tracing
 from bf16lab.transforms.modules.boundary import Boundary, Entry
 from bf16lab.transforms.modules.casting import Forward
 from bf16lab.transforms.modules.inspection import native_dtype
@@ -60,7 +59,7 @@ def enable_auto_mixed_precision(
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     low = _Switch.dtype
     # A trace records the FP32 model. The switch applies when that is called.
-    if low is None or torch.compiler.is_compiling() or precision_is_set() or is_tracing():
+    if low is None or torch.compiler.is_compiling() or precision_is_set() or _torch.is_jit_tracing():
         return _Switch.plain_call(module, *args, **kwargs)
     forward: Forward = partial(_Switch.plain_call, module)
     if isinstance(vars(module).get("forward"), Entry):  # It has a recipe of its own.
