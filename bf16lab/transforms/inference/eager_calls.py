@@ -33,9 +33,9 @@ class _ThisThread(threading.local):
 class EagerCalls:
     """`Lenient` costs every operator, so it watches the first call of each kind and stays only if it was needed."""
 
-    def __init__(self, report: Optimization, *, always: bool) -> None:
+    def __init__(self, report: Optimization, *, always: bool, channels_last: bool) -> None:
         """`always` is for a model that cannot simply be called again after a failure."""
-        self.report, self.always = report, always
+        self.report, self.always, self.channels_last = report, always, channels_last
         self.thread = _ThisThread()
         self.plain_kinds: set[Hashable] = set()
 
@@ -54,7 +54,7 @@ class EagerCalls:
                 # An object such as a cache may have been updated already.
                 if not all(map(_is_data, trees.call_parts(args, kwargs))):
                     raise
-        mode = self.thread.mode = Lenient()
+        mode = self.thread.mode = Lenient(trees.call_parts(args, kwargs), self.channels_last)
         try:
             with mode:
                 output = forward(*args, **kwargs)

@@ -49,7 +49,8 @@ class InferenceCalls:
         #: The dtypes that an FP32 model takes or returns only if it casts for itself.
         self.unusual_dtypes = set(LOW_DTYPES.values()) if self.native == torch.float32 else set()
         self.inside = _Inside()
-        self.eager = EagerCalls(report, always=setup.has_effects)
+        relaid = setup.plan.channels_last and not setup.plan.captured
+        self.eager = EagerCalls(report, always=setup.has_effects, channels_last=relaid)
         #: The modules and containers in which a call may leave tensors.
         self.state: list[Any] = [model.get_submodule(path) for path in setup.stateful]
         self.follow(setup.plan)

@@ -196,7 +196,21 @@ def test_code_that_depends_on_the_layout_gets_the_one_that_it_knows(code, rank, 
     fast = optimize(model, (x,), recipe)
     torch.testing.assert_close(fast(x), model(x), atol=0.03, rtol=0)
     assert torch.equal(fast(x) == 0, model(x) == 0)
-    # A graph keeps channels-last to itself. Eager code can only do without it.
-    turns_native = rank == 2 and fast.optimization.recipe.fusion == "none"
+    # A graph keeps channels-last to itself. Eager code that reads strides can only do without it.
+    turns_native = (
+        rank == 2 and fast.optimization.recipe.fusion == "none" and code is not _writes_through_flatten
+    )
     assert (fast.optimization.recipe.layout == "native") == turns_native
     assert ("stays native" in repr(fast.optimization)) == turns_native
+
+
+def test_a_write_through_flatten_in_a_branch_that_the_example_missed():
+    model = Net(
+        lambda m, x, blank=False: _writes_through_flatten(m.conv(x)) if blank else m.conv(x),
+        conv=nn.Conv2d(4, 8, 1),
+    )
+    x = torch.randn(2, 4, 5, 5)
+    fast = optimize(model, (x,), Recipe(layout="channels_last"))
+    for _ in range(2):
+        assert_agrees(model, fast, x, blank=True)
+    assert fast.optimization.recipe.layout == "channels_last"
