@@ -49,7 +49,8 @@ class InferenceCalls:
         #: The dtypes that an FP32 model takes or returns only if it casts for itself.
         self.unusual_dtypes = set(LOW_DTYPES.values()) if self.native == torch.float32 else set()
         self.inside = _Inside()
-        self.eager = EagerCalls(report, always=setup.has_effects)
+        relaid = setup.plan.channels_last and not setup.plan.captured
+        self.eager = EagerCalls(report, always=setup.has_effects, channels_last=relaid)
         #: The modules and containers in which a call may leave tensors.
         self.state: list[Any] = [model.get_submodule(path) for path in setup.stateful]
         self.follow(setup.plan)
@@ -133,6 +134,10 @@ def _is_foreign(tensor: Tensor) -> bool:
 class Fused:
     """The base of what runs a module as a graph. It runs the module's own code only through `run_eagerly`."""
 
+    def answer_directly(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a call that needs none of the boundary's modes, or `NotImplemented`."""
+        return NotImplemented
+
 
 class InferenceEntry(Entry):
     """The `forward` of each module of an optimized model."""
@@ -152,7 +157,10 @@ class InferenceEntry(Entry):
             return self.inner(*args, **kwargs)
         if (check := self.check) is not None:
             check((args, kwargs))
-        return self.calls.call(self.inner, self.forms_for(args, kwargs), args, kwargs)
+        inner, forms = self.inner, self.forms_for(args, kwargs)
+        if isinstance(inner, Fused) and (output := inner.answer_directly(args, kwargs)) is not NotImplemented:
+            return self.calls.boundary.restored(output, args, kwargs, forms)
+        return self.calls.call(inner, forms, args, kwargs)
 
     def forms_for(self, args: Any, kwargs: dict[str, Any]) -> dict[str, OutputForm]:
         """How the original returns its tensors. A model that casts for itself is asked once for each kind of call."""
