@@ -3,18 +3,17 @@
 import math
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from bf16lab.core import bundle
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError, TooLargeError, TrialError, WorkerKilledError
 from bf16lab.core.messages import (
-    OUT_OF_MEMORY,
     as_columns,
     as_html_card,
     as_html_table,
@@ -28,11 +27,11 @@ from bf16lab.core.messages import (
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
 from bf16lab.experiments.comparison import compare
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.hardware.topology import Topology
 from bf16lab.measure.timing import LEAST_ROUNDS
-from bf16lab.runner import TrialError, stop_worker
+from bf16lab.runner import stop_worker
 from bf16lab.study import Study
+from bf16lab.tasks import INFERENCE, TRAINING
 from bf16lab.workloads import load_workload
 
 #: Each published model, with the small one that stands in for it: a sample, its training batch and its options.
@@ -42,7 +41,22 @@ MODELS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "resnext101": ("resnet18", 1, {}),
 }
 _DATA = {"dlrm": "Criteo Terabyte", "bert-large": "WikiText-2", "resnext101": "ILSVRC-2012"}
-_RECIPES = {"training": [TRAINING_BF16], "inference": [BEST_FP32, BEST_BF16]}
+
+
+class _Method(NamedTuple):
+    """How one task of the experiment is measured."""
+
+    recipes: list[Recipe]
+    #: The default time limit at full size.
+    seconds: float
+    #: The options of `compare` that divide the cores.
+    cores: Callable[[Topology], dict[str, int]]
+
+
+_METHODS = {
+    TRAINING.name: _Method([TRAINING_BF16], 60.0, lambda cpu: {"threads": len(cpu.place(1)[0])}),
+    INFERENCE.name: _Method([BEST_FP32, BEST_BF16], 20.0, lambda cpu: {"instances": cpu.cores}),
+}
 _COLUMNS = (
     "task workload batch instances threads status fp32_per_s bf16_per_s speedup speedup_low speedup_high "
     "over_best_fp32 error published_low published_high notes"
@@ -136,7 +150,7 @@ def _measured(study: Study) -> dict[Any, Any]:
 
 def reproduce(
     models: Iterable[str] | str = tuple(MODELS),
-    tasks: Iterable[str] | str = tuple(_RECIPES),
+    tasks: Iterable[str] | str = tuple(_METHODS),
     *,
     full_size: bool = True,
     data: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -150,11 +164,10 @@ def reproduce(
     Without `full_size`, small models stand in, and it takes about a minute.
     """
     models, tasks = ([given] if isinstance(given, str) else list(given) for given in (models, tasks))
-    for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _RECIPES)]:
+    for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _METHODS)]:
         for name in set(names) - set(known):  # type: ignore[call-overload]
             raise unknown(what, name, list(known))  # type: ignore[call-overload]
     topology, published, cancel = Topology.here(), published_figures(), cancel or threading.Event()
-    places = {"training": {"threads": len(topology.place(1)[0])}, "inference": {"instances": topology.cores}}
     result, runs = Reproduction({}, []), list(product(tasks, models))
     with reporting(progress) as report:
 
@@ -162,18 +175,23 @@ def reproduce(
             report((index + done) / len(runs), f"{runs[index][1]}: {text}")
 
         for index, (task, model) in enumerate(runs):
-            wanted = published[model][task]
+            wanted, method = published[model][task], _METHODS[task]
             name, batch, options = model, 1 if math.isnan(wanted) else int(wanted), dict[str, Any]()
             if not full_size:
                 name, small, options = MODELS[model]
                 batch = min(batch, small)
             load = partial(load_workload, name, data=(data or {}).get(model), batches=1, **options)
-            limit = time_limit or (1.0 if not full_size else 60.0 if task == "training" else 20.0)
-            settings = {"task": task, "time_limit": limit, "progress": partial(show, index), **places[task]}
+            limit = time_limit or (method.seconds if full_size else 1.0)
+            settings = {
+                "task": task,
+                "time_limit": limit,
+                "progress": partial(show, index),
+                **method.cores(topology),
+            }
             if full_size:
                 stop_worker()  # The last model's memory is needed for this one.
             try:
-                outcome = _at_most(batch, load, _RECIPES[task], cancel=cancel, **settings)
+                outcome = _compare_largest_fitting(batch, load, method.recipes, cancel=cancel, **settings)
             except CancelledError:
                 break
             result = replace(result, studies=result.studies | {(task, name): outcome})
@@ -181,16 +199,17 @@ def reproduce(
     return replace(result, departures=list(dict.fromkeys(result.departures)))
 
 
-def _at_most(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> Study | str:
+def _compare_largest_fitting(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> Study | str:
     """The study at this batch size or, where memory is short, at a smaller one."""
     try:
         return compare(load(batch=batch), recipes, tables=(), **options)
     except TooLargeError as error:
         smaller, reason = error.fits, explain(error)
+    except WorkerKilledError as error:
+        smaller, reason = batch // 2, explain(error)
     except TrialError as error:
-        reason = explain(error)
-        smaller = batch // 2 if OUT_OF_MEMORY in reason else 0
-    return _at_most(smaller, load, recipes, **options) if 0 < smaller < batch else reason
+        return explain(error)
+    return _compare_largest_fitting(smaller, load, recipes, **options) if 0 < smaller < batch else reason
 
 
 def _departures(task: str, model: str, study: Study | str, *, full_size: bool) -> list[str]:

@@ -57,7 +57,7 @@ def _compare_options(add: Callable[..., object], default: str) -> None:
     _workload_options(add)
     about = f'a label such as "bf16 channels_last graph"; repeat it for more (default: {default})'
     add("--recipe", type=_recipe, action="append", dest="recipes", metavar="LABEL", help=about)
-    add("--task", choices=["inference", "training"])
+    add("--task", metavar="NAME", help="what to time, such as inference (default) or training")
     add("--isa", help="run as an older CPU would: AVX2, AVX512_CORE or AVX512_CORE_BF16")
     add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
     add("--score-limit", type=_amount, metavar="S", help="the most seconds spent scoring one on all batches")
@@ -115,7 +115,7 @@ def parser() -> ArgumentParser:
 
     add = measuring("reproduce", "Run Intel's published BF16 experiment here.")
     add("--model", action="append", dest="models", metavar="NAME", help="only dlrm, bert-large or resnext101")
-    add("--task", action="append", dest="tasks", choices=["inference", "training"])
+    add("--task", action="append", dest="tasks", metavar="NAME", help="only inference or training")
     add("--small", action="store_false", dest="full_size", help="let small models stand in")
     add("--time-limit", type=_amount, metavar="S", help="the most seconds spent timing one recipe")
     return top

@@ -16,7 +16,7 @@ import bf16lab
 from bf16lab.core.messages import unknown
 from bf16lab.study import Study
 from bf16lab.study.files import FORMAT
-from bf16lab.study.findings import contenders
+from bf16lab.study.findings import recommendable
 from bf16lab.study.records import coverage
 from bf16lab.workloads import Workload, load_workload
 
@@ -101,7 +101,7 @@ def compare(options: Namespace) -> Answer:
     _check_targets(options)
     settings = _given(options, "task tables isa time_limit score_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)
-    judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
+    judged = study.labels[1:] if options.recipes else list(recommendable(study).index[:1]) or study.labels[1:]
     misses = []
     for row in list[Any](study.summary[study.summary["recipe"].isin(judged)].itertuples()):
         if row.status == "failed":

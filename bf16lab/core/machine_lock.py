@@ -9,15 +9,13 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from bf16lab.core.errors import CancelledError as CancelledError
+
 
 @cache
 def _lock(name: str, process: int) -> FileLock:
     """A fork cannot use its parent's object. The user goes by number, since one in a container may have no name."""
     return FileLock(Path(tempfile.gettempdir()) / f"bf16lab-{os.getuid()}{name}.lock")
-
-
-class CancelledError(Exception):
-    """The user stopped a measurement."""
 
 
 def _wait_for(lock: BaseFileLock, check: Callable[[], None]) -> None:
@@ -29,25 +27,25 @@ def _wait_for(lock: BaseFileLock, check: Callable[[], None]) -> None:
 
 
 @contextmanager
-def exclusive_turn(check: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Wait for the machine, calling `check`, which may raise, meanwhile. A thread may nest its turns."""
+def machine_lock(check: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Hold the machine for a measurement. A thread may nest this. While it waits it calls `check`, which may raise."""
     lock = _lock("", os.getpid())
     if lock.is_locked:
         lock.acquire()
     else:
-        # Whoever waits holds the door, so that the one whose turn ends cannot go straight back in.
-        door = _lock("-next", os.getpid())
-        _wait_for(door, check)
+        # The next in line holds a second lock, so that whoever releases the first cannot take it straight back.
+        next_in_line = _lock("-next", os.getpid())
+        _wait_for(next_in_line, check)
         try:
             _wait_for(lock, check)
         finally:
-            door.release()
+            next_in_line.release()
     try:
         yield
     finally:
         lock.release()
 
 
-def exclusive_job() -> AbstractContextManager[object]:
-    """An executor's jobs take turns whole, so that one does not load its model while another is timing."""
+def job_lock() -> AbstractContextManager[object]:
+    """The lock that an executor's job holds throughout, so that none loads its model while another is timing."""
     return _lock("-job", os.getpid())

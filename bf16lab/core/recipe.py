@@ -85,14 +85,6 @@ class Recipe:
         )
 
     @property
-    def training_code(self) -> str:
-        call = f"model, optimizer = optimize_training(model, optimizer, {self!r})"
-        return f"from bf16lab import Recipe, optimize_training\n\n{call}"
-
-    def code_for(self, task: str) -> str:
-        return self.training_code if task == "training" else self.code
-
-    @property
     def label(self) -> str:
         """A short name for tables and plots, such as "bf16 channels_last graph"."""
         words: list[str] = [self.precision]

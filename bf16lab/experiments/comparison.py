@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError
 from bf16lab.core.progress import Progress
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, PASS_NAMES, Recipe
 from bf16lab.experiments import executors
 from bf16lab.experiments.job import SCORE_LIMIT, TABLES, Job
 from bf16lab.runner import Settings, require_workload
 from bf16lab.study import Study
-from bf16lab.study.ladder import STANDARD_LADDER, TRAINING_LADDER
+from bf16lab.tasks import get_task
 from bf16lab.workloads import Workload
 
 
@@ -45,17 +45,19 @@ def compare(
     spent timing one recipe, and `score_limit` scoring it on all batches. `isa` caps the CPU's instruction set.
     `on_update` gets the study so far after each stage, speed first. docs/study.md has the details.
     """
-    ladder = TRAINING_LADDER if task == "training" else STANDARD_LADDER
-    settings: dict[str, Any] = {
-        "device": device,
-        "threads": threads,
-        "instances": instances,
-        "isa": isa,
-        "timeout": timeout,
-        "score_limit": score_limit,
-    }
-    chosen = ladder if recipes is None else recipes
-    job = Job.of(chosen, baseline=baseline, tables=tables, time_limit=time_limit, task=task, **settings)
+    job = Job.of(
+        get_task(task).ladder if recipes is None else recipes,
+        task=task,
+        baseline=baseline,
+        tables=tables,
+        device=device,
+        threads=threads,
+        instances=instances,
+        isa=isa,
+        time_limit=time_limit,
+        score_limit=score_limit,
+        timeout=timeout,
+    )
     workload = workload if isinstance(workload, str) else require_workload(workload)
     if executor is None:
         return job.run(workload, progress, cancel, on_update)

@@ -11,13 +11,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError, TrialError
 from bf16lab.core.messages import as_columns, as_html_card, as_html_table, bullets, figure, require_count
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
-from bf16lab.runner import Session, Settings, TrialError
-from bf16lab.runner.scoring import scorable
+from bf16lab.runner import Session, Settings
 from bf16lab.study.records import coverage
+from bf16lab.tasks import TRAINING
+from bf16lab.tasks.convergence import BeginTraining, TrainUntil
+from bf16lab.tasks.scoring import scorable
 from bf16lab.workloads import Workload, load_workload
 
 REGIMES = (
@@ -119,7 +121,7 @@ def converge(
     workload = load_workload(workload, seed=seed) if isinstance(workload, str) else workload
     marks = sorted({max(1, round(steps * (point + 1) / _POINTS)) for point in range(_POINTS)})
     draw = _LivePlot(live and "ipykernel" in sys.modules)
-    session = Session(workload, Settings(device, threads, task="training"), cancel)
+    session = Session(workload, Settings(device, threads, task=TRAINING.name), cancel)
     with reporting(progress) as report, session:
         notes = [*session.notes]
         if not workload.train_batches:
@@ -133,10 +135,10 @@ def converge(
         for index, recipe in enumerate(chosen):
             result = replace(result, problems={**result.problems, recipe.label: ""})
             try:
-                session.request("begin", recipe, steps, seed)
+                session.request(BeginTraining(recipe, steps, seed))
                 for mark in marks:
                     report((index + mark / steps) / len(chosen), f"training {recipe.label}")
-                    row = {"recipe": recipe.label, **session.request("train_until", mark)}
+                    row = {"recipe": recipe.label, **session.request(TrainUntil(mark))}
                     result = replace(result, rows=[*result.rows, row])
                     draw(result, pause=0.7)
                     if on_update is not None:
@@ -144,9 +146,7 @@ def converge(
             except (TrialError, CancelledError) as error:
                 if recipe == Recipe() and isinstance(error, TrialError):
                     raise
-                result = replace(
-                    result, problems={**result.problems, recipe.label: str(error) or "Cancelled."}
-                )
+                result = replace(result, problems={**result.problems, recipe.label: str(error)})
     draw(result, pause=0)
     return result
 

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bf16lab.core.machine_lock import exclusive_job
+from bf16lab.core.errors import TrialError
+from bf16lab.core.machine_lock import job_lock
 from bf16lab.experiments.job import Job
-from bf16lab.runner import TrialError, pack_workload, stop_worker
-from bf16lab.runner.transport import Parcel, memory_of
+from bf16lab.runner import pack_workload, stop_worker
+from bf16lab.runner.transport import Pickled, memory_of
 from bf16lab.study import Study
 from bf16lab.workloads import Workload
 
@@ -25,14 +26,14 @@ Key = TypeVar("Key")
 _IMPORTED_IN = os.getpid()
 
 
-def _hosted(ticket: str, workload: Parcel | str, job: Job) -> tuple[str, str]:
+def _hosted(ticket: str, workload: Pickled | str, job: Job) -> tuple[str, str]:
     """Runs on the executor. The `ticket` is unique, since Dask would merge equal calls into one."""
     if os.getpid() != _IMPORTED_IN:
         torch.set_num_threads(1)  # A fork has none of its parent's threads, and OpenMP would wait for them.
-    with exclusive_job():
+    with job_lock():
         try:
-            if isinstance(workload, Parcel):
-                workload = Parcel(
+            if isinstance(workload, Pickled):
+                workload = Pickled(
                     workload.head, [np.require(raw, requirements="W") for raw in workload.buffers]
                 ).open()
             hosted = replace(job, settings=replace(job.settings, hosted=True))
@@ -52,14 +53,14 @@ def hosts_of(client: Any) -> list[str]:
     return list(dict.fromkeys(map(get_address_host, sorted(client.nthreads()))))
 
 
-def _sendable(workload: Workload | str) -> Parcel | str:
+def _sendable(workload: Workload | str) -> Pickled | str:
     if isinstance(workload, str):
         return workload
     try:
-        parcel = pack_workload(workload).parcel
+        pickled = pack_workload(workload).pickled
     except Exception as error:
         raise ValueError(f"{workload.name} cannot be sent to an executor: {error}") from error
-    return Parcel(parcel.head, [np.frombuffer(memory_of(raw), np.uint8) for raw in parcel.buffers])
+    return Pickled(pickled.head, [np.frombuffer(memory_of(raw), np.uint8) for raw in pickled.buffers])
 
 
 def run_all(

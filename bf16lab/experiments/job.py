@@ -5,15 +5,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bf16lab.core.machine_lock import CancelledError
-from bf16lab.core.messages import unknown
+from bf16lab.core.errors import CancelledError, TrialError
+from bf16lab.core.messages import brief, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
-from bf16lab.runner import Session, Settings, TrialError
-from bf16lab.study import Study, Subject, Trial
+from bf16lab.runner import Session, Settings
+from bf16lab.study import Study, Trial, WorkloadInfo
+from bf16lab.tasks.evaluator import Fields
+from bf16lab.tasks.requests import (
+    Describe,
+    MeasureLayerErrors,
+    MeasureSpeed,
+    ProfileOps,
+    Request,
+    ScoreBatches,
+)
 from bf16lab.workloads import Workload, load_workload
 
-#: The optional tables, and the request that measures each. Memory and conversions come with the operators.
+#: The optional tables, and the stage that measures each. Memory and conversions come with the operators.
 TABLES = {"ops": "ops", "conversions": "ops", "errors": "errors"}
 _DOING = {"speed": "timing", "scores": "scoring", "ops": "profiling", "errors": "checking the layers of"}
 #: The default for the most seconds spent scoring one recipe on the workload's batches.
@@ -44,15 +53,15 @@ class Job:
         **settings: Any,
     ) -> "Job":
         """From `compare`'s options, checked."""
-        requests = {"speed", "scores"}
+        wanted = {"speed", "scores"}
         for table in [tables] if isinstance(tables, str) else tables:
             if table not in TABLES:
                 raise unknown("table", table, TABLES)
-            requests.add(TABLES[table])
+            wanted.add(TABLES[table])
         for name, limit in {"time_limit": time_limit, "score_limit": score_limit}.items():
             if not limit > 0:
                 raise ValueError(f"{name} must be a positive number of seconds, not {limit!r}.")
-        stages = tuple(stage for stage in _DOING if stage in requests)
+        stages = tuple(stage for stage in _DOING if stage in wanted)
         chosen = tuple(as_recipes(recipes))
         return cls(
             chosen, as_recipes(baseline)[0], stages, time_limit, Settings(**settings), batch, score_limit
@@ -82,40 +91,48 @@ class Job:
                 trial = trials[index]
                 if trial.status == "failed" or (stage == "errors" and trial.recipe == Recipe()):
                     continue
-                # The baseline is timed beside each recipe, so it needs rounds of its own only when alone.
-                limit = self.time_limit if index else None if self.recipes else min(self.time_limit, 1.0)
-                if stage == "scores":  # It must end well before the worker is taken to hang.
-                    limit = min(self.score_limit, self.settings.timeout / 2)
                 try:
                     report(done / len(steps), f"{_DOING[stage]} {trial.recipe.label}")
-                    trials[index] = advance(session, trial, stage, self.baseline, limit)
+                    trials[index] = measured(session, trial, self._request(stage, trial.recipe, index == 0))
+                except (TrialError, CancelledError) as error:
+                    if (index, stage) == (0, "speed") and not session.cancel.is_set():
+                        raise type(error)(f"The baseline failed. {error}") from error
+                    trials[index] = _after_failure(trial, stage, error)
                 except KeyboardInterrupt as interrupt:
                     interrupt.study = study  # type: ignore[attr-defined]
                     interrupt.add_note("The finished trials are in `sys.last_value.study`.")
                     raise
-                if trials[0].status == "failed" and not session.cancel.is_set():
-                    raise TrialError(f"The baseline failed. {trials[0].notes[0]}")
                 reached = max(reached, index + 1)
                 study = replace(study, trials=trials[:reached])
                 if on_update is not None:
                     on_update(study)
         return study
 
+    def _request(self, stage: str, recipe: Recipe, is_baseline: bool) -> Request[Fields]:
+        if stage == "speed" and is_baseline:
+            # It is timed beside each recipe, so it needs rounds of its own only when alone.
+            return MeasureSpeed(recipe, recipe, None if self.recipes else min(self.time_limit, 1.0))
+        if stage == "speed":
+            return MeasureSpeed(recipe, self.baseline, self.time_limit)
+        if stage == "scores":  # It must end well before the worker is taken to hang.
+            return ScoreBatches(recipe, min(self.score_limit, self.settings.timeout / 2))
+        return ProfileOps(recipe) if stage == "ops" else MeasureLayerErrors(recipe)
+
 
 def start_study(session: Session, baseline: Recipe) -> Study:
     """Load the workload, which raises the model's own error if it does not run, and describe the machine."""
     workload = session.workload
-    facts = session.request("describe")
-    machine, notes = session.request("machine"), [*facts["notes"], *session.notes]
-    fp32 = machine.capability("fp32", facts["device"])
+    device, noise, notes, machine = session.request(Describe())
+    notes += session.notes
+    fp32 = machine.capability("fp32", device)
     if fp32 is not None and fp32.support == "unsupported":
         raise TrialError(f"{fp32.device} is {fp32.evidence}")
     if machine.threads < session.threads:
         notes.append(f"OpenMP's limit allows {machine.threads} of the {session.threads} threads asked for.")
-    subject = Subject(
+    info = WorkloadInfo(
         name=workload.name,
         inputs=workload.inputs,
-        device=facts["device"],
+        device=device,
         random_weights=workload.random_weights,
         random_inputs=workload.random_inputs,
         task=session.settings.task,
@@ -123,26 +140,23 @@ def start_study(session: Session, baseline: Recipe) -> Study:
         samples=workload.samples,
         placement=[list(cpus) for cpus in session.placement],
         metric=workload.metric_name,
-        noise=facts["noise"],
+        noise=noise,
         notes=notes,
     )
-    return Study(subject, machine, [Trial(recipe=baseline)])
+    return Study(info, machine, [Trial(recipe=baseline)])
 
 
-def advance(session: Session, trial: Trial, stage: str, baseline: Recipe, time_limit: float | None) -> Trial:
-    """`trial` with one more stage measured. A later stage that fails leaves the speed standing."""
-    arguments = {"speed": (baseline, time_limit), "scores": (time_limit,)}.get(stage, ())
-    try:
-        result = session.request(stage, trial.recipe, *arguments)
-    except (TrialError, CancelledError) as error:
-        reason = "Cancelled." if isinstance(error, CancelledError) else str(error)
-        if stage == "speed":
-            return replace(trial, status="failed", notes=[reason])
-        result = {"notes": [reason if reason == "Cancelled." else f"No {stage}: {reason}"]}
-    return updated(trial, result)
+def measured(session: Session, trial: Trial, request: Request[Fields]) -> Trial:
+    """A trial with one more stage measured. Raises TrialError or CancelledError."""
+    if reason := session.task.why_refused(trial.recipe):
+        raise TrialError(brief(ValueError(reason)))
+    return trial.updated(session.request(request))
 
 
-def updated(trial: Trial, fields: dict[str, Any]) -> Trial:
-    """`trial` with the fields that the worker sent. Their notes join its own."""
-    notes = list(dict.fromkeys([*trial.notes, *fields.get("notes", [])]))
-    return replace(replace(trial, **fields), notes=notes)
+def _after_failure(trial: Trial, stage: str, error: TrialError | CancelledError) -> Trial:
+    """A trial whose stage failed. One after the speed leaves the speed standing."""
+    if stage == "speed":
+        return trial.failed(error)
+    return trial.updated(
+        {"notes": [str(error) if isinstance(error, CancelledError) else f"No {stage}: {error}"]}
+    )

@@ -7,13 +7,7 @@ from pathlib import Path
 
 import torch
 
-
-class TooLargeError(ValueError):
-    """A batch cannot fit in memory. `fits` is one that would, or 0."""
-
-    def __init__(self, message: str, fits: int = 0) -> None:
-        super().__init__(message)
-        self.fits = fits
+from bf16lab.core.errors import TooLargeError as TooLargeError
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from bf16lab import __version__
 from bf16lab.core import _onednn
-from bf16lab.core.machine_lock import exclusive_turn
+from bf16lab.core.machine_lock import machine_lock
 from bf16lab.core.messages import brief
 from bf16lab.core.modes import LOW_DTYPES, Autocast, Float32Math, synchronize
 from bf16lab.core.openmp import FullTeams, usable_threads
@@ -29,7 +29,7 @@ def probe_hardware() -> Machine:
 def _probe(threads: int) -> Machine:
     import psutil
 
-    with exclusive_turn():
+    with machine_lock():
         cpu, capabilities = _describe(torch.device("cpu"))
         devices = [cpu]
         for index in range(torch.cuda.device_count()):

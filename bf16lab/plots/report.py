@@ -37,7 +37,7 @@ details { overflow-x: auto; } details td { white-space: nowrap; } summary { curs
 def page(study: Study, label: str) -> str:
     run = Run(study, label)
     recipe, machine, title = run.trial.recipe, study.machine, escape(display.heading(study))
-    code = recipe.code_for(study.workload.task)
+    code = study.task.code(recipe)
     parts = [
         f"<h1>{title}</h1><p><b>{escape(label)}</b> against {escape(study.labels[0])}</p>",
         verdict(run, run.baseline),
@@ -48,7 +48,8 @@ def page(study: Study, label: str) -> str:
     ]
     for name, view in VIEWS.items():
         figures = [one for one in view(run, run.baseline) if one.data]
-        parts += [f"<h2>{name}</h2>"] * bool(figures)
+        if figures:
+            parts.append(f"<h2>{name}</h2>")
         parts += [
             one.to_html(full_html=False, include_plotlyjs=False, default_height=f"{one.layout.height}px")
             for one in figures

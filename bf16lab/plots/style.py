@@ -11,7 +11,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from bf16lab.core.recipe import Recipe
-from bf16lab.study.ladder import STANDARD_LADDER
+from bf16lab.tasks import INFERENCE
 
 #: plotly's toolbar can upload a chart to a cloud service. No figure of ours offers that.
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True, "typesetMath": False}
@@ -21,7 +21,7 @@ INK, GRID, GREY = "#7d838c", "rgba(128,128,128,0.2)", "#8c929b"
 BLUE, GREEN, ORANGE, RED, SKY, PINK = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#56b4e9", "#cc79a7"
 _OTHERS = ("#6f63c4", "#44aa99", "#999933", "#cc6677", "#aa4499", "#b5713f", "#4f9d55", "#6699cc")
 _LADDER = (GREY, SKY, RED, ORANGE, PINK, GREEN, BLUE)
-_FIXED = {recipe.label: colour for recipe, colour in zip((Recipe(), *STANDARD_LADDER), _LADDER, strict=True)}
+_FIXED = {recipe.label: colour for recipe, colour in zip((Recipe(), *INFERENCE.ladder), _LADDER, strict=True)}
 _FIXED |= {"bf16 split": GREEN, "bf16 plain": RED, "fp16": BLUE, "fp16 unscaled": PINK}
 _FIXED |= {"fp32 channels_last": SKY, "bf16 channels_last split": GREEN}
 

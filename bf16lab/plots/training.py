@@ -1,18 +1,21 @@
 """Where a training step's time goes, and what precision does to learning."""
 
 import math
+from itertools import cycle
 from typing import Any
 
 import pandas as pd
 
-from bf16lab.measure.step import PHASES
 from bf16lab.plots import layers, style
 from bf16lab.plots.style import Figure
+from bf16lab.tasks import TASKS, TRAINING
 
 
 def phases(summary: pd.DataFrame) -> Figure:
     """A training study's steps, split into forward, backward and optimizer."""
-    rows = summary.dropna(subset="forward_ms") if "forward_ms" in summary else summary.iloc[:0]
+    fitting = [task.phases for task in TASKS if all(f"{phase}_ms" in summary for phase in task.phases)]
+    names = max(fitting, key=len)
+    rows = summary.dropna(subset=f"{names[0]}_ms") if names else summary.iloc[:0]
     traces = [
         {
             "type": "bar",
@@ -26,10 +29,10 @@ def phases(summary: pd.DataFrame) -> Figure:
             "insidetextanchor": "middle",
             "hovertemplate": "%{x:.3g} ms",
         }
-        for phase, opacity in zip(PHASES if len(rows) else (), (1, 0.7, 0.4), strict=False)
+        for phase, opacity in zip(names if len(rows) else (), cycle((1, 0.7, 0.4)), strict=False)
     ]
     return style.figure(
-        "One step: forward, backward, optimizer",
+        f"One step: {', '.join(names or TRAINING.phases)}",
         traces,
         x={"title": "ms a step"},
         y=style.category_axis(list(rows["recipe"])),

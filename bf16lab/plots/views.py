@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import pandas as pd
+
 from bf16lab.plots.error import error_by_depth, exponents
 from bf16lab.plots.speed import speedup, waterfall
 from bf16lab.plots.style import Figure
@@ -10,11 +12,18 @@ from bf16lab.plots.training import gradient_error, phases
 from bf16lab.study.run import Run, side_by_side
 
 
+def _summary(run: Run, rival: Run) -> pd.DataFrame:
+    return run.study.summary if rival.study is run.study else side_by_side("summary", rival, run)
+
+
 def _speed(run: Run, rival: Run) -> list[Figure]:
-    study = run.study
-    summary = study.summary if rival.study is study else side_by_side("summary", rival, run)
-    steps = [waterfall(study.waterfall)] if len(study.waterfall) else []
-    return [speedup(summary, study.labels[0]), *steps]
+    study, summary = run.study, _summary(run, rival)
+    figures = [speedup(summary, study.labels[0])]
+    if len(study.waterfall):
+        figures.append(waterfall(study.waterfall))
+    if study.task.phases and not study.task.trains:  # Training has a view of its own for them.
+        figures.append(phases(summary))
+    return figures
 
 
 def _ops(run: Run, rival: Run) -> list[Figure]:
@@ -40,10 +49,9 @@ def _error(run: Run, rival: Run) -> list[Figure]:
 
 
 def _training(run: Run, rival: Run) -> list[Figure]:
-    if run.study.workload.task != "training":
+    if not run.study.task.trains:
         return []
-    summary = run.study.summary if rival.study is run.study else side_by_side("summary", rival, run)
-    return [phases(summary), gradient_error(side_by_side("gradients", run, rival))]
+    return [phases(_summary(run, rival)), gradient_error(side_by_side("gradients", run, rival))]
 
 
 VIEWS: dict[str, Callable[[Run, Run], list[Figure]]] = {

@@ -6,25 +6,25 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from bf16lab.core.machine_lock import CancelledError, exclusive_turn
+from bf16lab.core.errors import CancelledError, TooLargeError, TrialError
+from bf16lab.core.machine_lock import machine_lock
 from bf16lab.core.messages import brief
 from bf16lab.core.openmp import FullTeams, usable_threads
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.runner import transport
-from bf16lab.runner.base import BaseBench
-from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.packing import pack_request, pack_workload, require_workload, source_times
-from bf16lab.runner.process import WorkerLostError, WorkerProcess
+from bf16lab.runner.process import WorkerProcess
+from bf16lab.runner.protocol import Load, Status
 from bf16lab.runner.settings import Settings
+from bf16lab.tasks import get_task
+from bf16lab.tasks.evaluator import Evaluator
+from bf16lab.tasks.requests import Request
 from bf16lab.workloads import Workload
 
-
-class TrialError(RuntimeError):
-    """One request failed. The message is the cause; the next request starts afresh."""
+Result = TypeVar("Result")
 
 
 class _Shared:
@@ -55,30 +55,29 @@ os.register_at_fork(after_in_child=_forget_worker)
 
 
 class Session:
-    """Use as a context manager: sessions take turns with the worker."""
+    """The use of the worker for one workload. As a context manager, it waits until no other session has it."""
 
     def __init__(self, workload: Workload, settings: Settings, cancel: threading.Event | None = None) -> None:
         require_workload(workload)
         settings.require_device()
-        if settings.task == "training" and workload.loss is None:
-            raise ValueError(
-                f"{workload.name} has no loss to train with. "
-                "Give Workload(model, args, target=labels, loss=lambda output, target: ...)."
-            )
+        self.task = get_task(settings.task)
+        if reason := self.task.why_unsuitable(workload):
+            raise ValueError(reason)
         self.workload, self.settings, self.cancel = workload, settings, cancel or threading.Event()
         self.placement = settings.placement()
         self.threads = (
             len(self.placement[0]) if self.placement else settings.threads or settings.default_threads()
         )
+        self.load = Load(self.task, settings.device, self.placement)
         self.notes: list[str] = []
-        self.local: BaseBench | None = None
-        self.parcel: transport.Parcel | None = None
+        self.local: Evaluator | None = None
+        self.pickled: transport.Pickled | None = None
 
     def __enter__(self) -> "Session":
         while not _Shared.lock.acquire(timeout=0.05):
             self._check()
         try:
-            self._choose_place()
+            self._pack_for_worker()
         except BaseException:
             _Shared.lock.release()
             raise
@@ -91,20 +90,14 @@ class Session:
         if self.cancel.is_set():
             raise CancelledError
 
-    def _choose_place(self) -> None:
+    def _pack_for_worker(self) -> None:
         try:
             packed = pack_workload(self.workload)
         except Exception as error:
-            self._stay_here(brief(error))
+            self._use_this_process(brief(error))
             return
-        self.parcel = packed.parcel
-        self.identity = (
-            self.parcel.digest(),
-            self.settings.device,
-            self.threads,
-            self.settings.task,
-            self.placement,
-        )
+        self.pickled = packed.pickled
+        self.identity = self.pickled.digest(), self.load, self.threads
         sources, started_with = source_times(), (self.settings.environment(), Path.cwd())
         edited = any(_Shared.sources.get(path, changed) != changed for path, changed in sources.items())
         # A fresh import is the only way back from an assignment, and the only way to empty a module's caches.
@@ -115,59 +108,57 @@ class Session:
         _Shared.settings = _Shared.settings | packed.settings
         _Shared.sources, _Shared.started_with = sources, started_with
 
-    def _stay_here(self, reason: str) -> None:
+    def _use_this_process(self, reason: str) -> None:
         if self.settings.isa or self.placement:
             option = "instances" if self.placement else "isa"
             raise ValueError(
                 f"{option}= needs a worker process, and the model cannot be sent to one ({reason})."
             )
-        self.parcel = None
+        self.pickled = None
         self.notes.append(f"Measured in this process, since the model cannot be sent to a worker ({reason}).")
 
-    def request(self, method: str, *args: Any) -> Any:
-        """Call a method of the task's bench. Raises TrialError or CancelledError."""
+    def request(self, request: Request[Result]) -> Result:
+        """Run a request on the loaded workload. Raises TrialError or CancelledError."""
         self._check()
-        if self.parcel is not None:
+        if self.pickled is not None:
             if _Shared.worker is None or not _Shared.worker.alive:
                 stop_worker()
                 _Shared.worker = WorkerProcess(self.settings.environment())
             if _Shared.loaded != self.identity:
                 _Shared.loaded = None
-                self._remote("load", (self.settings.device, self.settings.task, self.placement), self.parcel)
-                _Shared.loaded = self.identity if self.parcel else None
-        if self.parcel is not None:
-            return self._remote(method, args)
-        with self._here():
+                self._remote(self.load, self.pickled)
+                _Shared.loaded = self.identity if self.pickled else None
+        if self.pickled is not None:
+            result: Result = self._remote(request)
+            return result
+        with self._in_this_process():
             if self.local is None:
-                self.local = BENCHES[self.settings.task](self.workload, self.settings.device, owned=False)
+                self.local = self.load.evaluator(self.workload)
                 self.local.check = self._check
-            return getattr(self.local, method)(*args)
+            return request.run(self.local)
 
-    def _remote(self, method: str, args: tuple[Any, ...], *more: transport.Parcel) -> Any:
+    def _remote(self, request: Request[Any] | Load, *more: transport.Pickled) -> Any:
         assert _Shared.worker is not None
-        parcels = [pack_request((method, self.threads, args)), *more]
-        try:
-            status, result = _Shared.worker.request(parcels, self.cancel, self.settings.timeout)
-        except WorkerLostError as lost:
-            raise TrialError(str(lost)) from None
-        if status == "device lost":
+        messages = [pack_request((request, self.threads)), *more]
+        reply = _Shared.worker.request(messages, self.cancel, self.settings.timeout)
+        if reply.status is Status.DEVICE_LOST:
             stop_worker()
-        if status == "cancelled":
+        if reply.status is Status.CANCELLED:
             raise CancelledError
-        if status == "too large":
-            raise TooLargeError(*result)
-        if status == "unreadable" and method == "load":
-            self._stay_here(result[0])
-        elif status != "ok":
-            raise TrialError(result[0]) from RuntimeError(f"In the worker:\n{result[1]}")
-        return result
+        if reply.status is Status.TOO_LARGE:
+            raise TooLargeError(reply.message, reply.value)
+        if reply.status is Status.UNREADABLE and isinstance(request, Load):
+            self._use_this_process(reply.message)
+        elif reply.status is not Status.OK:
+            raise TrialError(reply.message) from RuntimeError(f"In the worker:\n{reply.traceback}")
+        return reply.value
 
     @contextmanager
-    def _here(self) -> Iterator[None]:
+    def _in_this_process(self) -> Iterator[None]:
         before = torch.get_num_threads()
         try:
             torch.set_num_threads(usable_threads(self.threads))
-            with exclusive_turn(self._check), FullTeams():
+            with machine_lock(self._check), FullTeams():
                 yield
         except TooLargeError:
             raise

@@ -20,12 +20,12 @@ from bf16lab.workloads import Workload
 
 @dataclass(frozen=True)
 class Packed:
-    parcel: transport.Parcel
+    pickled: transport.Pickled
     #: The state of each name that the code reads in the user's modules, such as "config.GAIN".
     settings: dict[str, str]
 
 
-class _Settings:
+class _Assignments:
     """Stands for the assignments in the user's modules. They are known only once all before it is pickled."""
 
 
@@ -46,10 +46,10 @@ class _WorkloadPickler(transport.Pickler):
         self.settings: dict[str, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _Settings):
+        if isinstance(value, _Assignments):
             found = self.reads.new_assignments()
             sendable = [assignment for assignment in found if self._record(assignment)]
-            return (_assigned, (sendable, _Settings())) if found else (list, ())
+            return (_assigned, (sendable, _Assignments())) if found else (list, ())
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             self.reads.add_module(value.__name__)
         reduced = super().reducer_override(value)
@@ -114,14 +114,14 @@ class _Call:
 
 def _with_settings(value: Any, *more: Any) -> _Call:
     """Unpickles as `value`, and makes the assignments that its code depends on."""
-    return _Call(_first, value, more, _Call(module_state.apply, _Settings(), module_state.this_process()))
+    return _Call(_first, value, more, _Call(module_state.apply, _Assignments(), module_state.this_process()))
 
 
 def _kinds(workload: Workload) -> list[Any]:
     return list(dict.fromkeys(type(module) for module in workload.model.modules()))
 
 
-def _pack(pickler: _WorkloadPickler, workload: Workload, *more: Any) -> transport.Parcel:
+def _pack(pickler: _WorkloadPickler, workload: Workload, *more: Any) -> transport.Pickled:
     for kind in _kinds(workload):
         pickler.reads.add_layer_class(kind)
     names = {kind.__module__ for kind in _kinds(workload) if is_users(kind.__module__)}
@@ -152,7 +152,7 @@ def pack_workload(workload: Workload) -> Packed:
     return Packed(_pack(pickler, workload), pickler.settings | pickler.reads.definitions)
 
 
-def pack_request(request: Any) -> transport.Parcel:
+def pack_request(request: Any) -> transport.Pickled:
     """A request may hold the user's code too, such as the metric of `tune`."""
     return _WorkloadPickler().pack(_with_settings(request))
 

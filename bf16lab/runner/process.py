@@ -10,12 +10,12 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
-from typing import Any
 
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError, TrialError, WorkerKilledError
 from bf16lab.core.messages import ending
 from bf16lab.measure.events import SCRATCH
 from bf16lab.runner import transport
+from bf16lab.runner.protocol import Reply
 
 #: Sent outside the order of requests, to stop the one that is running.
 CANCEL = b"cancel"
@@ -23,10 +23,6 @@ CANCEL = b"cancel"
 _START = "import os; out = os.dup(1); os.dup2(2, 1); from bf16lab.runner.worker import main; main(out)"
 #: How long a cancelled worker gets to stop by itself, and so stay warm.
 _GRACE_S = 3.0
-
-
-class WorkerLostError(Exception):
-    """The worker died or was killed. The message says how."""
 
 
 class WorkerProcess:
@@ -42,8 +38,8 @@ class WorkerProcess:
             env=environment | {SCRATCH: self.scratch},
             start_new_session=True,
         )
-        self.replies: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
-        self.outbox: queue.SimpleQueue[transport.Parcel | None] = queue.SimpleQueue()
+        self.replies: queue.SimpleQueue[transport.Pickled | None] = queue.SimpleQueue()
+        self.outbox: queue.SimpleQueue[transport.Pickled | None] = queue.SimpleQueue()
         for work in (self._listen, self._write):
             threading.Thread(target=work, daemon=True).start()
 
@@ -62,53 +58,53 @@ class WorkerProcess:
         """In a thread, so that the timeout and a cancel also hold while a worker does not read."""
         assert self.process.stdin is not None
         with suppress(OSError), self.process.stdin as stream:  # The listener reports the death.
-            while (parcel := self.outbox.get()) is not None:
-                transport.write(stream, parcel)
-                del parcel  # It holds the model's weights.
+            while (pickled := self.outbox.get()) is not None:
+                transport.write(stream, pickled)
+                del pickled  # It holds the model's weights.
 
-    def _send(self, *parcels: transport.Parcel) -> None:
-        for parcel in parcels:
-            self.outbox.put(parcel)
+    def _send(self, *messages: transport.Pickled) -> None:
+        for pickled in messages:
+            self.outbox.put(pickled)
 
-    def request(
-        self, parcels: list[transport.Parcel], cancel: threading.Event, timeout: float
-    ) -> tuple[str, Any]:
+    def request(self, messages: list[transport.Pickled], cancel: threading.Event, timeout: float) -> Reply:
         self.log.seek(0)
         self.log.truncate()
         try:
-            self._send(*parcels)
+            self._send(*messages)
             return self._wait(cancel, time.monotonic() + timeout, timeout)
         except BaseException:  # The streams may be in mid-message.
             self.stop()
             raise
 
-    def _wait(self, cancel: threading.Event, deadline: float, timeout: float) -> tuple[str, Any]:
+    def _wait(self, cancel: threading.Event, deadline: float, timeout: float) -> Reply:
         asked = False
         while True:
             if cancel.is_set() and not asked:
-                self._send(transport.Parcel(CANCEL, []))
+                self._send(transport.Pickled(CANCEL, []))
                 asked, deadline = True, time.monotonic() + _GRACE_S
             try:
                 reply = self.replies.get(timeout=0.05)
             except queue.Empty:
                 if not self.alive:  # Its forks may hold the stream open.
-                    raise WorkerLostError(self._obituary()) from None
+                    raise self._exit_error() from None
                 if time.monotonic() < deadline:
                     continue
                 if asked:
                     raise CancelledError from None
-                raise WorkerLostError(
+                raise TrialError(
                     f"No answer within timeout={timeout:g} s, so the worker was stopped."
                 ) from None
             if reply is None:
-                raise WorkerLostError(self._obituary())
+                raise self._exit_error()
             return reply.open()  # type: ignore[no-any-return]
 
-    def _obituary(self) -> str:
-        cause = ending(self.process.wait())
+    def _exit_error(self) -> TrialError:
+        """How the worker died, with the last line that it printed."""
+        code = self.process.wait()
         self.log.seek(max(0, self.log.seek(0, os.SEEK_END) - 400))
         last = self.log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return f"The worker process {cause}" + (f" Its last output: {last}" if last else "")
+        message = f"The worker process {ending(code)}" + (f" Its last output: {last}" if last else "")
+        return WorkerKilledError(message) if code == -signal.SIGKILL else TrialError(message)
 
     def stop(self) -> None:
         if not self.log.closed:

@@ -10,7 +10,7 @@ import torch
 from bf16lab.core.messages import require_count, unknown
 from bf16lab.hardware.limits import cpu_quota
 from bf16lab.hardware.topology import Topology
-from bf16lab.runner.benches import BENCHES
+from bf16lab.tasks import TASKS, get_task
 
 #: oneDNN's names for the instruction sets that a comparison can be capped at, with MKL's.
 ISA_CAPS = {"AVX2": "AVX2", "AVX512_CORE": "AVX512", "AVX512_CORE_BF16": "AVX512_E3"}
@@ -24,22 +24,24 @@ class Settings:
     isa: str | None = None
     #: Seconds after which a request is taken to hang.
     timeout: float = 1200.0
-    task: str = "inference"
+    task: str = TASKS[0].name
     instances: int | None = None
     #: Whether an executor runs it. Its process is set up for other work, so its environment is no guide.
     hosted: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "isa", self.isa and self.isa.upper())
-        if self.task not in BENCHES:
-            raise unknown("task", self.task, BENCHES)
+        task = get_task(self.task)
         for name in ("threads", "instances"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
         if self.isa is not None and self.isa not in ISA_CAPS:
             raise unknown("isa", self.isa, ISA_CAPS)
-        if self.instances and self.task != "inference":
-            raise ValueError("instances= is for inference. Training is measured in one instance.")
+        if self.instances and not task.allows_instances:
+            allowed = " and ".join(other.name for other in TASKS if other.allows_instances)
+            raise ValueError(
+                f"instances= is for {allowed}. {task.name.capitalize()} is measured in one instance."
+            )
 
     def require_device(self) -> None:
         name, _, index = str(self.device or "cpu").partition(":")
@@ -61,8 +63,10 @@ class Settings:
 
     def environment(self) -> dict[str, str]:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in sys.path)}
-        for name in ("PYTEST_CURRENT_TEST", *_SET_BY_DASK * self.hosted):
-            environment.pop(name, None)
+        environment.pop("PYTEST_CURRENT_TEST", None)
+        if self.hosted:
+            for name in _SET_BY_DASK:
+                environment.pop(name, None)
         # Otherwise OpenMP may start fewer threads than oneDNN has divided its work among.
         environment["OMP_DYNAMIC"] = "false"
         if self.isa:

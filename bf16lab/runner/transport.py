@@ -23,7 +23,7 @@ from bf16lab.core import trees
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Pickled:
     """A pickled value. Each buffer is a tensor of bytes or a view of an array, and shares the original's memory."""
 
     head: bytes
@@ -94,7 +94,7 @@ class Pickler(cloudpickle.Pickler):
         super().__init__(head, protocol=5, buffer_callback=buffers.append)
         self.head, self.buffers = head, buffers
 
-    def pack(self, value: Any, by_value: Sequence[ModuleType] = ()) -> Parcel:
+    def pack(self, value: Any, by_value: Sequence[ModuleType] = ()) -> Pickled:
         """The classes and functions of the modules in `by_value` are sent whole, and not by name."""
         with ExitStack() as undo:
             for module in by_value:
@@ -104,7 +104,7 @@ class Pickler(cloudpickle.Pickler):
             self.dump(value)
         sources = [(memoryview(buffer).obj, buffer) for buffer in self.buffers]
         buffers = [own.tensor if isinstance(own, _Placeholder) else buffer.raw() for own, buffer in sources]
-        return Parcel(self.head.getvalue(), buffers)
+        return Pickled(self.head.getvalue(), buffers)
 
     def reducer_override(self, value: Any) -> Any:
         plain = type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
@@ -134,12 +134,12 @@ class Pickler(cloudpickle.Pickler):
         return reduced
 
 
-def pack(value: Any) -> Parcel:
+def pack(value: Any) -> Pickled:
     return Pickler().pack(value)
 
 
 def content_digest(value: Any) -> str:
-    """Of the tensors and plain values inside `value`. Unlike a parcel's digest, it is the same in every process."""
+    """Of the tensors and plain values inside `value`. Unlike `Pickled.digest`, it is the same in every process."""
     digest = xxhash.xxh3_128()
     for part in trees.parts(value):
         if isinstance(part, Tensor) and part.layout == torch.strided and not is_lazy(part):
@@ -156,16 +156,16 @@ _PART = struct.Struct("<Q?")
 _COUNT = struct.Struct("<Q")
 
 
-def write(stream: IO[bytes], parcel: Parcel) -> None:
-    stream.write(_COUNT.pack(1 + len(parcel.buffers)))
-    for part in (parcel.head, *parcel.buffers):
+def write(stream: IO[bytes], pickled: Pickled) -> None:
+    stream.write(_COUNT.pack(1 + len(pickled.buffers)))
+    for part in (pickled.head, *pickled.buffers):
         memory = memory_of(part)
         stream.write(_PART.pack(memory.nbytes, isinstance(part, Tensor)))
         stream.write(memory)
     stream.flush()
 
 
-def read(stream: Any) -> Parcel:
+def read(stream: Any) -> Pickled:
     """Raises EOFError once the other side has gone."""
 
     def take(size: int, is_tensor: bool = False) -> Any:
@@ -177,4 +177,4 @@ def read(stream: Any) -> Parcel:
 
     (count,) = _COUNT.unpack(take(_COUNT.size))
     head, *buffers = (take(*_PART.unpack(take(_PART.size))) for _ in range(count))
-    return Parcel(bytes(head), buffers)
+    return Pickled(bytes(head), buffers)

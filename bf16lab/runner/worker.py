@@ -8,23 +8,23 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
 
 import torch
 
 from bf16lab.core.allocation import keep_freed_memory
-from bf16lab.core.machine_lock import CancelledError, exclusive_turn
+from bf16lab.core.errors import CancelledError, TooLargeError
+from bf16lab.core.machine_lock import machine_lock
 from bf16lab.core.messages import brief
 from bf16lab.core.openmp import usable_threads
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.events import SCRATCH
 from bf16lab.runner import transport
-from bf16lab.runner.benches import BENCHES
 from bf16lab.runner.process import CANCEL
+from bf16lab.runner.protocol import Load, Reply, Status
+from bf16lab.tasks.evaluator import Evaluator
 
 
 def device_failure() -> str:
-    """The error that a GPU now gives to every call, as after a device-side assert. Only a new process mends it."""
+    """The error that a GPU now gives to every call, as after a device-side assert. Only a new process cures it."""
     try:
         for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
             if torch.cuda.memory_reserved(index):
@@ -37,19 +37,19 @@ def device_failure() -> str:
 def main(reply_descriptor: int) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(reply_descriptor, "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # So that a model that reads its input gets none.
-    inbox: queue.SimpleQueue[transport.Parcel] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[transport.Pickled] = queue.SimpleQueue()
     cancelled = threading.Event()
 
     def listen() -> None:
         try:
             while True:
-                parcel = transport.read(requests)
-                if parcel.head == CANCEL:
+                pickled = transport.read(requests)
+                if pickled.head == CANCEL:
                     cancelled.set()
                 else:
                     cancelled.clear()
-                    inbox.put(parcel)
-                del parcel
+                    inbox.put(pickled)
+                del pickled
         finally:
             shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
             os.killpg(0, signal.SIGKILL)  # The parent is gone. No orphan goes on measuring.
@@ -60,34 +60,32 @@ def main(reply_descriptor: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     keep_freed_memory()  # For the baseline too, as it is for every graph.
-    bench: Any = None
+    evaluator: Evaluator | None = None
     while True:
-        status = "unreadable"
+        on_error, result = Status.UNREADABLE, None
         try:
-            method, threads, args = inbox.get().open()
-            if method == "load":
-                bench = None
+            request, threads = inbox.get().open()
+            if isinstance(request, Load):
+                evaluator = None
                 gc.collect()
-                args = inbox.get().open(), *args
-            status = "failed"
+                workload = inbox.get().open()
+            on_error = Status.FAILED
             torch.set_num_threads(usable_threads(threads))
-            with exclusive_turn(check):
-                if method == "load":
-                    workload, device, task, placement = args
-                    bench = BENCHES[task](workload, device, placement, owned=True)
-                    del workload
-                    bench.check = check
-                result = None if method == "load" else getattr(bench, method)(*args)
-            reply = transport.pack(("ok", result))
+            with machine_lock(check):
+                if isinstance(request, Load):
+                    evaluator = request.evaluator(workload)
+                    evaluator.check = check
+                else:
+                    result = request.run(evaluator)
+            reply = transport.pack(Reply(Status.OK, result))
         except TooLargeError as error:
-            reply = transport.pack(("too large", (str(error), error.fits)))
+            reply = transport.pack(Reply(Status.TOO_LARGE, error.fits, str(error)))
         except Exception as error:
-            reply = transport.pack(
-                ("cancelled" if cancelled.is_set() else status, (brief(error), traceback.format_exc()))
-            )
+            status = Status.CANCELLED if cancelled.is_set() else on_error
+            reply = transport.pack(Reply(status, None, brief(error), traceback.format_exc()))
+        workload = None  # Only the evaluator may keep its memory.
         if failure := device_failure():
-            reply = transport.pack(
-                ("device lost", (failure, "The GPU can run nothing more in this process."))
-            )
+            cause = "The GPU can run nothing more in this process."
+            reply = transport.pack(Reply(Status.DEVICE_LOST, None, failure, cause))
         sys.stdout.flush()
         transport.write(replies, reply)

@@ -25,14 +25,14 @@ def heading(study: "Study") -> str:
     workload, machine = study.workload, study.machine
     cap = f", capped at {machine.isa_cap}" if machine.isa_cap else ""
     device = machine.device(workload.device).name
-    doing = "Training " if workload.task == "training" else ""
+    doing = f"{study.task.title} " if study.task.title else ""
     threads = counted(machine.threads, "thread")
     each = f"{counted(len(workload.placement), 'instance')} of " if workload.placement else ""
     return f"{doing}{workload.name} ({workload.inputs}) on {device}, {each}{threads}{cap}"
 
 
 def cells(study: "Study") -> list[list[str]]:
-    workload = study.workload
+    workload, own = study.workload, study.task.columns
     error = f"error ({workload.caveat})" if workload.caveat else "error"
     table = [
         [
@@ -41,7 +41,7 @@ def cells(study: "Study") -> list[list[str]]:
             "speedup",
             "interval",
             error,
-            "gradient error",
+            *(column.name.replace("_", " ") for column in own),
             workload.metric or "",
             "set-up s",
             "peak MB",
@@ -58,7 +58,7 @@ def cells(study: "Study") -> list[list[str]]:
                 f"{row.speedup:.2f}x" if timed else "",
                 interval(row.speedup_low, row.speedup_high) if timed and index else "",
                 figure(row.error, 2),
-                figure(getattr(row, "gradient_error", math.nan), 2),
+                *(figure(getattr(row, column.name), column.digits) for column in own),
                 figure(row.task_metric, 4),
                 figure(row.setup_s, 2),
                 figure(row.peak_mb),

@@ -19,7 +19,7 @@ from bf16lab.core.recipe import Recipe
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.hardware.machine import Capability, Device, Machine
 from bf16lab.study import schema
-from bf16lab.study.records import Subject, Trial
+from bf16lab.study.records import Trial, WorkloadInfo
 
 FORMAT = "bf16lab-study"
 VERSION = 3
@@ -132,7 +132,9 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
         raise ValueError(f"{origin} is a damaged {noun} ({brief(error)}).") from None
 
 
-def as_document(created: str, workload: Subject, machine: Machine, trials: list[Trial]) -> dict[str, Any]:
+def as_document(
+    created: str, workload: WorkloadInfo, machine: Machine, trials: list[Trial]
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -195,7 +197,7 @@ def from_document(document: dict[str, Any]) -> dict[str, Any]:
     machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])
     return {
         "created": document["created"],
-        "workload": Subject(**document["workload"]),
+        "workload": WorkloadInfo(**document["workload"]),
         "machine": Machine(**machine),
         "trials": [Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]],
     }

@@ -30,23 +30,19 @@ def _marked(study: "Study", label: object) -> str:
     return f" (on {caveat})" if caveat else ""
 
 
-def _training(study: "Study") -> bool:
-    return study.workload.task == "training"
-
-
-def contenders(study: "Study") -> pd.DataFrame:
+def recommendable(study: "Study") -> pd.DataFrame:
     """The recipes that could be recommended, fastest first."""
     rows = _measured(study)
     rows = rows[rows["error"] < math.inf]
-    if _training(study):  # Speed is no reason to choose a recipe that does not learn as FP32 does.
-        exact = [study.recipes[label].update != "plain" for label in rows.index]
-        rows = rows[(rows["gradient_error"] < math.inf) & pd.Series(exact, rows.index, dtype=bool)]
-    return rows
+    for column in study.task.columns:
+        if column.is_error:
+            rows = rows[rows[column.name] < math.inf]
+    return rows.loc[[label for label in rows.index if study.task.recommends(study.recipes[label])]]
 
 
 def fastest(study: "Study") -> str:
-    """The label of the best contender, or else the baseline's."""
-    return str(next(iter(contenders(study).index), study.labels[0]))
+    """The label of the fastest recipe that can be recommended, or else the baseline's."""
+    return str(next(iter(recommendable(study).index), study.labels[0]))
 
 
 #: Drift does not make a speedup this large.
@@ -54,7 +50,7 @@ _CLEAR_IN_ONE_ROUND = 1.5
 
 
 def _verdict(study: "Study") -> Iterator[str]:
-    rows = contenders(study)
+    rows = recommendable(study)
     if rows.empty:
         return
     best, baseline = rows.iloc[0], study.labels[0]
@@ -70,12 +66,11 @@ def _verdict(study: "Study") -> Iterator[str]:
 
 def _emulation(study: "Study") -> Iterator[str]:
     for precision in dict.fromkeys(recipe.precision for recipe in study.recipes.values()):
-        quicker = Recipe(layout="channels_last") if _training(study) else BEST_FP32
         own, fp32 = (study.machine.capability(name, study.workload.device) for name in (precision, "fp32"))
         if own and fp32 and own.support == "emulated" and own.gflops and fp32.gflops:
             yield (
                 f"{precision.upper()} is emulated on this device: a matmul reaches {own.gflops:.0f} GFLOP/s against "
-                f"{fp32.gflops:.0f} in FP32. The error figures still hold; for speed, try {quicker!r}."
+                f"{fp32.gflops:.0f} in FP32. The error figures still hold; for speed, try {study.task.best_fp32!r}."
             )
 
 
@@ -104,7 +99,7 @@ def _overheads(study: "Study") -> Iterator[str]:
         (
             "Weight reorders",
             weight & (table["kind"] == "reorder"),
-            lambda r: r.fusion in ("none", "fold") and not _training(study),
+            lambda r: r.fusion in ("none", "fold") and not study.task.why_refused(Recipe(fusion="graph")),
             'fusion="graph" packs the weights once',
         ),
         (
@@ -159,7 +154,7 @@ def _overflow(study: "Study") -> Iterator[str]:
 def _hidden_damage(study: "Study") -> Iterator[str]:
     table = study.outputs.dropna(subset=["top1", "relative"])
     hidden = table[(table["top1"] > 0) & (table["relative"] < 0.02)]
-    if not (hidden.empty or _training(study)):
+    if study.task.tunable and not hidden.empty:
         row = hidden.sort_values("top1").iloc[-1]
         yield (
             f"Under {row['recipe']}, {row['top1']:.1%} of top-1 choices change{_marked(study, row['recipe'])}, "

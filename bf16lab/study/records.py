@@ -1,7 +1,7 @@
 """What a study holds. docs/study-format.md describes these fields as they are saved."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bf16lab.core.messages import randomness
@@ -16,12 +16,12 @@ def coverage(scored: int | None, total: int | None) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class WorkloadInfo:
     """The workload that was measured, without its weights or data."""
 
     name: str
     inputs: str
-    task: str = "inference"
+    task: str
     #: The samples in one call, if known.
     batch: int | None = None
     #: The samples in all batches together, if known.
@@ -77,9 +77,19 @@ class Trial:
     ops: Rows = field(default_factory=list)
     conversions: Rows = field(default_factory=list)
     errors: Rows = field(default_factory=list)
-    #: For training: the median time of each phase, and the gradients' error, in all and by parameter.
+    #: The median time of each of the task's phases.
     phases_ms: dict[str, float] = field(default_factory=dict)
+    #: The gradients' error, in all and by parameter.
     gradient_error: float = math.nan
     gradients: Rows = field(default_factory=list)
     #: One call, as (name, category, start, duration) in microseconds.
     timeline: list[list[Any]] = field(default_factory=list)
+
+    def updated(self, fields: dict[str, Any]) -> "Trial":
+        """A copy with the fields that the worker sent. Their notes join its own."""
+        notes = list(dict.fromkeys([*self.notes, *fields.get("notes", [])]))
+        return replace(replace(self, **fields), notes=notes)
+
+    def failed(self, error: Exception) -> "Trial":
+        """A copy that is marked as failed, with the error as its only note."""
+        return replace(self, status="failed", notes=[str(error)])

@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, UnsetType
 from bf16lab.core import recipe
 from bf16lab.hardware.capability import Support
 from bf16lab.measure.activations import HIGHEST_EXPONENT, LOWEST_EXPONENT
+from bf16lab.tasks import get_task
 
 # The bounds are far beyond any measurement. They keep sums and ratios finite.
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -41,7 +42,7 @@ class Recipe(Record):
 class Workload(Record):
     name: str
     inputs: str
-    task: Literal["inference", "training"]
+    task: str
     batch: Count | None
     samples: Count | None
     placement: list[list[Count]]
@@ -51,6 +52,9 @@ class Workload(Record):
     metric: str | None
     noise: float
     notes: list[str]
+
+    def __post_init__(self) -> None:
+        get_task(self.task)
 
 
 class Device(Record):
@@ -180,15 +184,15 @@ class Trial(Record):
     ops: list[Op]
     conversions: list[Conversion]
     errors: list[LayerError]
-    phases_ms: dict[Phase, Amount]
+    phases_ms: dict[str, Amount]
     gradient_error: float
     gradients: list[Gradient]
     timeline: list[tuple[str, str, Finite, Finite]]
 
     def __post_init__(self) -> None:
-        for name, keys in {"serving": 4, "baseline_serving": 4, "phases_ms": 3}.items():
-            if len(getattr(self, name)) not in (0, keys):
-                raise ValueError(f"`{name}` must hold {keys} figures, or none")
+        for name in ("serving", "baseline_serving"):
+            if len(getattr(self, name)) not in (0, 4):
+                raise ValueError(f"`{name}` must hold 4 figures, or none")
 
 
 class Study(Record):
@@ -203,8 +207,11 @@ class Study(Record):
         device = "cuda:0" if self.workload.device == "cuda" else self.workload.device
         if device not in [entry.device for entry in self.machine.devices]:
             raise ValueError("`workload.device` is not among `machine.devices`")
-        for index, trial in enumerate(self.trials[1:], start=1):
-            if len(trial.samples_ms) != len(trial.baseline_ms):
+        phases = get_task(self.workload.task).phases
+        for index, trial in enumerate(self.trials):
+            if trial.phases_ms and trial.phases_ms.keys() != set(phases):
+                raise ValueError(f"`trials[{index}].phases_ms` must hold {list(phases)}, or nothing")
+            if index and len(trial.samples_ms) != len(trial.baseline_ms):
                 raise ValueError(f"`trials[{index}].samples_ms` and its `baseline_ms` differ in length")
 
 

@@ -14,20 +14,26 @@ import pandas as pd
 from bf16lab.core.messages import unknown
 from bf16lab.core.recipe import Recipe
 from bf16lab.hardware import Machine
-from bf16lab.study import display, files, ladder, tables
+from bf16lab.study import display, files, tables, waterfall
 from bf16lab.study.findings import fastest, findings
-from bf16lab.study.records import Subject, Trial
+from bf16lab.study.records import Trial, WorkloadInfo
+from bf16lab.tasks import Task, get_task
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Study:
     """Raw samples, the workload and the machine. Each table is derived from them on first use."""
 
-    workload: Subject
+    workload: WorkloadInfo
     machine: Machine
     #: The baseline comes first.
     trials: list[Trial]
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+    @property
+    def task(self) -> Task:
+        """What was timed and scored."""
+        return get_task(self.workload.task)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -86,7 +92,7 @@ class Study:
     @cached_property
     def waterfall(self) -> pd.DataFrame:
         """The steps of the standard ladder that this study holds, each with its gain."""
-        return ladder.waterfall(self.summary)
+        return waterfall.waterfall(self.summary)
 
     @cached_property
     def findings(self) -> list[str]:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from bf16lab.measure.step import PHASES, total_error
+from bf16lab.measure.step import total_error
 from bf16lab.measure.timing import Speedup, speedup
-from bf16lab.study.records import Rows, Subject, Trial, coverage
+from bf16lab.study.records import Rows, Trial, WorkloadInfo, coverage
+from bf16lab.tasks import get_task
 
 Trials = Mapping[str, Trial]
 
@@ -23,8 +24,8 @@ COLUMNS = {
 }
 
 
-def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
-    rows = []
+def summary(trials: Trials, workload: WorkloadInfo) -> pd.DataFrame:
+    rows, task = [], get_task(workload.task)
     for index, (label, trial) in enumerate(trials.items()):
         times, ratio = trial.samples_ms, Speedup(math.nan, math.nan, math.nan)
         if index == 0:
@@ -36,8 +37,6 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
         if workload.caveat and trial.status == "ok":
             notes.append(f"Error is on {workload.caveat}.")
         notes += coverage_notes(trial, workload)
-        training = {f"{phase}_ms": trial.phases_ms.get(phase, math.nan) for phase in PHASES}
-        training["gradient_error"] = trial.gradient_error
         rows.append(
             {
                 "recipe": label,
@@ -50,26 +49,28 @@ def summary(trials: Trials, workload: Subject) -> pd.DataFrame:
                 },
                 "samples": trial.error_samples or math.nan,
                 **(_serving(trials, index, workload, times) if workload.placement else {}),
-                **(training if workload.task == "training" else {}),
+                **{f"{phase}_ms": trial.phases_ms.get(phase, math.nan) for phase in task.phases},
+                **{column.name: column.read(trial) for column in task.columns},
                 "notes": " ".join(notes),
             }
         )
     return pd.DataFrame(rows)
 
 
-def coverage_notes(trial: Trial, workload: Subject) -> list[str]:
+def coverage_notes(trial: Trial, workload: WorkloadInfo) -> list[str]:
     """A sentence for each figure that rests on only part of the data."""
-    errors = "The errors are" if workload.task == "training" else "The error is"
+    several = any(column.is_error for column in get_task(workload.task).columns)
+    errors = "The errors are" if several else "The error is"
     counts = {errors: trial.error_samples, f"The {workload.metric} is": trial.metric_samples}
     parts = {words: coverage(count, workload.samples) for words, count in counts.items()}
     return [f"{words} on {part}." for words, part in parts.items() if part]
 
 
-def _serving(trials: Trials, index: int, workload: Subject, times: list[float]) -> dict[str, float]:
-    """The baseline's figures are the medians of its turns beside each recipe."""
+def _serving(trials: Trials, index: int, workload: WorkloadInfo, times: list[float]) -> dict[str, float]:
+    """The baseline's figures are the medians of its runs beside each recipe."""
     every = list(trials.values())
-    turns = [every[index].serving] if index else [trial.baseline_serving for trial in every]
-    columns = {name: [turn[name] for turn in turns if turn] for name in ("p50_ms", "p99_ms", "memory_mb")}
+    runs = [every[index].serving] if index else [trial.baseline_serving for trial in every]
+    columns = {name: [run[name] for run in runs if run] for name in ("p50_ms", "p99_ms", "memory_mb")}
     rates = list(map(workload.samples_per_s, times))
     return {
         name: statistics.median(found or [math.nan])
@@ -119,12 +120,12 @@ def errors(trials: Trials) -> pd.DataFrame:
     return table
 
 
-def on_example(table: pd.DataFrame, workload: Subject) -> pd.DataFrame:
+def on_example(table: pd.DataFrame, workload: WorkloadInfo) -> pd.DataFrame:
     """A table that was measured on the example alone, with its caveat."""
     return table.assign(caveat=workload.caveat_for(workload.batch))
 
 
-def outputs(trials: Trials, workload: Subject) -> pd.DataFrame:
+def outputs(trials: Trials, workload: WorkloadInfo) -> pd.DataFrame:
     caveats = [workload.caveat_for(trial.error_samples) for trial in trials.values() for _ in trial.outputs]
     return stacked(trials, "outputs").assign(caveat=pd.Series(caveats, dtype=str))
 

@@ -68,7 +68,7 @@ def layer(modules: Sequence[str], run: Run, rival: Run, patterns: Sequence[str],
 
 
 def code(choice: Choice) -> str:
-    text = choice.recipe.code_for(choice.setup.task)
+    text = choice.task.code(choice.recipe)
     copy = button("Copy code", "copy", text)
     return f'<div class="bf16lab-section"><b>Use this recipe</b>{copy}</div><pre>{escape(text)}</pre>'
 

@@ -9,8 +9,9 @@ import torch
 
 from bf16lab import hardware
 from bf16lab.core.messages import counted
-from bf16lab.core.recipe import Recipe, why_not_for_training
+from bf16lab.core.recipe import Recipe
 from bf16lab.study import Study
+from bf16lab.tasks import Task, get_task
 from bf16lab.workloads import Workload
 
 
@@ -37,7 +38,7 @@ class Setup:
         parts = {
             "workload": self.workload,
             "batch": self.batch and f"batch {self.batch}",
-            "task": self.task if other or self.task == "training" else "",
+            "task": self.task if other or get_task(self.task).title else "",
             "device": self.device if other or self.device != "cpu" else "",
             "threads": counted(self.threads, "thread"),
         }
@@ -51,6 +52,10 @@ class Setup:
 class Choice:
     setup: Setup
     recipe: Recipe
+
+    @property
+    def task(self) -> Task:
+        return get_task(self.setup.task)
 
     def with_value(self, name: str, value: Any) -> "Choice":
         if hasattr(self.setup, name):
@@ -74,7 +79,7 @@ class Choice:
 
 def why_idle(name: str, choice: Choice) -> str:
     """Why a control does nothing under the other settings, or an empty string."""
-    recipe, training = choice.recipe, choice.setup.task == "training"
+    recipe, training = choice.recipe, choice.task.trains
     low = recipe.precision in ("bf16", "fp16")
     if choice.setup.origin == "saved" and name in ("batch", "task", "device", "threads"):
         return "Fixed in a saved study."
@@ -92,14 +97,11 @@ def why_idle(name: str, choice: Choice) -> str:
 def _why_impossible(name: str, value: Any, choice: Choice) -> str:
     if name == "precision" and hardware.support(value, choice.setup.device) == "unsupported":
         return f"{value.upper()} needs a CUDA GPU, Ampere or newer."
-    if choice.setup.task == "training" and name == "fusion":
-        return why_not_for_training(Recipe(fusion=value)) or ""
-    if choice.setup.task == "training" and name == "update":
-        recipe = choice.recipe
-        return (
-            why_not_for_training(Recipe(precision=recipe.precision, casting=recipe.casting, update=value))
-            or ""
-        )
+    if name == "fusion":
+        return choice.task.why_refused(Recipe(fusion=value)) or ""
+    if name == "update":
+        alone = Recipe(precision=choice.recipe.precision, casting=choice.recipe.casting, update=value)
+        return choice.task.why_refused(alone) or ""
     return ""
 
 
@@ -107,8 +109,8 @@ def why_disabled(name: str, value: Any, choice: Choice, workload: Workload | Non
     """Why one option cannot be chosen, or an empty string. `workload` is the chosen one, once it is loaded."""
     if choice.setup.origin == "saved":
         return ""
-    if name == "task" and value == "training" and workload is not None and workload.loss is None:
-        return "Training needs a loss: Workload(model, args, target=..., loss=...)."
+    if name == "task" and workload is not None:
+        return get_task(value).why_unsuitable(workload) or ""
     if name == "device" and value != "cpu" and not torch.cuda.is_available():
         return "PyTorch finds no CUDA GPU on this machine."
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]

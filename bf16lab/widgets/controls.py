@@ -12,6 +12,7 @@ import torch
 
 from bf16lab.core.recipe import CHOICES, PASS_NAMES
 from bf16lab.runner import Settings
+from bf16lab.tasks import TASKS, get_task
 from bf16lab.widgets.choices import Choice, Setup, why_disabled, why_idle
 from bf16lab.widgets.inputs import Toggles
 from bf16lab.widgets.lab import Lab
@@ -33,8 +34,6 @@ _HELP: dict[object, str] = {
     "keep_fp32": "Module paths or globs. Or click a layer.",
     "skip_passes": "Turn passes off, to see what each is worth.",
     "backend": "Any backend that torch.compile knows.",
-    "inference": "Time one call.",
-    "training": "Time forward, backward and update.",
     "cpu": "This machine's CPU.",
     "fp32": "The model as it is.",
     "bf16": "FP32's range, with 8 significant bits.",
@@ -63,7 +62,7 @@ class Controls(widgets.VBox):
         self.lab = lab
         gpus = [f"cuda:{index}" for index in range(max(1, torch.cuda.device_count()))]
         self._options: dict[str, Any] = CHOICES | {
-            "task": ("inference", "training"),
+            "task": [task.name for task in TASKS],
             "device": ("cpu", *gpus),
             "loss_scaling": (True, False),
         }
@@ -134,17 +133,15 @@ class Controls(widgets.VBox):
         )
         if before.origin == "saved":
             setup = replace(setup, device="cpu", threads=Settings().default_threads())
-        if own and own.loss is None:
-            setup = replace(setup, task="inference")
+        if own and get_task(setup.task).why_unsuitable(own):
+            setup = replace(setup, task=Settings.task)
         return Choice(setup, replace(lab.wanted.recipe, keep_fp32=()))
 
     def _state(self) -> object:
         lab = self.lab
-        return (
-            lab.choice,
-            frozenset(list(lab.studies)),
-            lab.workload is not None and lab.workload.loss is None,
-        )
+        workload = lab.workload
+        unsuitable = [workload and task.why_unsuitable(workload) for task in TASKS]
+        return lab.choice, frozenset(list(lab.studies)), unsuitable
 
     def refresh(self) -> None:
         """Show the lab's choice. A control that the user is changing is left alone unless that choice is new."""
@@ -166,7 +163,7 @@ class Controls(widgets.VBox):
                 (
                     value,
                     {True: "on", False: "off"}.get(value, value),
-                    _HELP.get(value, "A CUDA GPU."),
+                    get_task(value).about if name == "task" else _HELP.get(value, "A CUDA GPU."),
                     why_idle(name, choice) or why_disabled(name, value, choice, self.lab.workload),
                 )
                 for value in values
@@ -182,7 +179,7 @@ class Controls(widgets.VBox):
                 f'<div class="bf16lab-title">{_title(name)}</div><div class="bf16lab-help">{text}</div>'
             )
         for name in ("update", "loss_scaling"):
-            self._boxes[name].layout.display = None if setup.task == "training" else "none"
+            self._boxes[name].layout.display = None if choice.task.trains else "none"
         setups: list[Setup] = [*(run.setup for run in self.lab.history), setup]
         keys = [("own", self.lab.own.name)] if self.lab.own else []
         keys += [*(("named", name) for name in SAMPLES), *((one.origin, one.workload) for one in setups)]

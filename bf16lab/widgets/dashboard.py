@@ -38,10 +38,10 @@ class Dashboard(widgets.VBox):
             )
         own = workload if isinstance(workload, Workload) else None
         name = workload if isinstance(workload, str) else "digits"
-        setup = Setup(name, "named", default_batch(name), "inference", "cpu", Settings().default_threads())
+        setup = Setup(name, "named", default_batch(name), Settings.task, "cpu", Settings().default_threads())
         if own:
             device = str(trees.device_of(own.model, (own.args, own.kwargs)))
-            setup = Setup(own.name, "own", own.batch_size, "inference", device, setup.threads)
+            setup = Setup(own.name, "own", own.batch_size, Settings.task, device, setup.threads)
         self._lab = lab = Lab(Choice(setup, as_recipes(recipe)[0]), own, self._refresh)
         self._drawing = threading.RLock()
         self._drawn: dict[str, object] = {}

@@ -42,9 +42,9 @@ class Experiments(widgets.VBox):
         setup = self.lab.choice.setup
         if setup.origin == "saved":
             return "A saved study has no model to run."
-        if self._view == "Tune" and setup.task == "training":
+        if self._view == "Tune" and not self.lab.choice.task.tunable:
             return "Tuning is for inference. Set Task to inference."
-        if self._view == "Training" and setup.task != "training":
+        if self._view == "Training" and not self.lab.choice.task.trains:
             return "Set Task to training, to see a step's phases and its gradient error."
         return ""
 

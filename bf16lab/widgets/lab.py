@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError
 from bf16lab.core.messages import explain
 from bf16lab.core.recipe import Recipe
 from bf16lab.experiments.comparison import compare

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from bf16lab import Recipe, Study, Workload, blame, compare, converge, optimize,
 from bf16lab.core.recipe import BEST_BF16
 from bf16lab.runner import Session
 from bf16lab.study.run import Run, verdict
+from bf16lab.tasks.tuning import CheckBudget
 from bf16lab.workloads import Batch
 
 QUICK = {"time_limit": 0.02, "tables": (), "progress": False}
@@ -244,8 +246,8 @@ def test_tune_mends_a_layer_that_only_a_late_batch_hurts():
 def test_tune_does_not_claim_the_budget_for_what_it_had_no_time_for(monkeypatch):
     request = Session.request
 
-    def hurried(self, method, *args):
-        return request(self, method, *((*args[:-1], 0.0) if method == "check_budget" else args))
+    def hurried(self, asked):
+        return request(self, replace(asked, seconds=0.0) if isinstance(asked, CheckBudget) else asked)
 
     monkeypatch.setattr(Session, "request", hurried)
     inputs = [torch.randn(4, 32) for _ in range(9)]

@@ -15,8 +15,9 @@ from helpers import BF16, GRAPH, Net, cnn, distance, images, mlp
 from torch import nn
 
 from bf16lab import Recipe, Workload, compare, optimize, weigh_passes
-from bf16lab.runner import Session, Settings, TrialError, bench, client, transport
-from bf16lab.study.ladder import STANDARD_LADDER
+from bf16lab.core.errors import TrialError
+from bf16lab.runner import client
+from bf16lab.tasks import INFERENCE
 from bf16lab.workloads import Batch
 
 QUICK = {"time_limit": 0.05, "tables": ()}
@@ -41,7 +42,7 @@ def test_the_summary_holds_what_optimize_gives():
     study = compare(Workload(model, (x,)), time_limit=0.05)
     assert torch.equal(state, torch.get_rng_state())
     summary = study.summary
-    assert list(study.recipes.values()) == [Recipe(), *STANDARD_LADDER]
+    assert list(study.recipes.values()) == [Recipe(), *INFERENCE.ladder]
     assert set(summary["status"]) == {"ok"}
     assert (summary[["median_ms", "setup_s", "peak_mb"]] > 0).all(axis=None)
     assert summary["speedup"].between(summary["speedup_low"], summary["speedup_high"]).all()
@@ -146,37 +147,6 @@ def test_a_model_that_cannot_be_sent_runs_here_with_a_note():
     assert (study.summary["status"][1], study.machine.threads, torch.get_num_threads()) == ("ok", 1, threads)
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_transport_keeps_layout_ties_and_attributes():
-    model = nn.Sequential(
-        nn.Conv2d(3, 3, 2).to(memory_format=torch.channels_last), nn.Conv2d(3, 3, 2), nn.Conv2d(3, 3, 1)
-    )
-    model[1].weight = model[0].weight
-    model[1].weight.note = "tied"
-    nn.utils.weight_norm(model[2])
-    model.append(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 3, 1)))
-    extras = [
-        torch.tensor(2.5).bfloat16(),
-        torch.arange(12).view(3, 4)[:, ::2],
-        torch.empty(0),
-        torch.ones(1).expand(3),
-    ]
-    arrived, others = transport.pack((model, extras)).open()
-    assert arrived[0].weight is arrived[1].weight
-    assert (arrived[0].weight.stride(), arrived[0].weight.note) == (model[0].weight.stride(), "tied")
-    torch.testing.assert_close([arrived(x := images()), *others], [model(x), *extras])
-
-
-def test_prepared_variants_are_kept_within_a_bound(monkeypatch):
-    monkeypatch.setattr("bf16lab.runner.base.MAX_VARIANTS", 3)
-    own = bench.Bench(Workload(mlp(), torch.randn(3, 16)), None, owned=False)
-    first = own.variant(BF16)
-    assert own.variant(BF16) is first
-    for keep in "012":
-        own.variant(Recipe(precision="bf16", keep_fp32=keep))
-    assert [recipe.label for recipe in own.variants] == ["fp32", "bf16 keep=1", "bf16 keep=2"]
-
-
 def test_inputs_that_do_not_fit_raise_the_models_error():
     with pytest.raises(TrialError, match="shapes cannot be multiplied"):
         compare(Workload(mlp(), torch.randn(3, 15)))
@@ -231,14 +201,3 @@ def test_compile_without_a_compiler_says_what_to_install(monkeypatch, tmp_path):
     row = compare(Workload(mlp(), torch.randn(3, 16)), [Recipe(fusion="compile")], **QUICK).summary.iloc[1]
     assert row["status"] == "failed"
     assert "install g++" in row["notes"]
-
-
-def test_measurements_take_turns_across_processes(tmp_path):
-    from bf16lab.core.machine_lock import exclusive_turn
-
-    cancel = threading.Event()
-    with Session(Workload(mlp(), torch.randn(3, 16)), Settings(), cancel) as session:
-        session.request("describe")
-        threading.Timer(0.5, cancel.set).start()
-        with exclusive_turn(), pytest.raises(client.CancelledError):
-            session.request("describe")

@@ -16,8 +16,8 @@ from distributed import Client, LocalCluster
 from helpers import BF16, Net, distance, mlp
 
 from bf16lab import Recipe, Sweep, Workload, compare, compare_hosts, optimize, sweep
+from bf16lab.core.errors import TrialError
 from bf16lab.hardware.topology import Topology
-from bf16lab.runner import TrialError
 
 QUICK = {"time_limit": 0.05, "tables": ()}
 HOSTS = ["127.0.0.1", "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"]

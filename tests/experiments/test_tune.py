@@ -7,7 +7,7 @@ from helpers import BF16, Net, distance, mlp
 from torch import nn
 
 from bf16lab import Recipe, Workload, blame, metrics, optimize, tune
-from bf16lab.runner import TrialError
+from bf16lab.core.errors import TrialError
 from bf16lab.transforms.inference.assembly import prepare
 from bf16lab.transforms.inference.blame import Judge, Search, repair
 

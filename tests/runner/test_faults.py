@@ -19,8 +19,8 @@ from helpers import BF16, Net, cnn, images, mlp
 
 from bf16lab import Dashboard, Recipe, Study, Workload, compare, load_workload
 from bf16lab.core import machine_lock
+from bf16lab.core.errors import TooLargeError
 from bf16lab.hardware import limits
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.fit import require_fit
 from bf16lab.runner import client
 from bf16lab.widgets import lab
@@ -164,16 +164,16 @@ def test_one_who_measures_without_pause_does_not_starve_another(tmp_path, monkey
     waiting, order = threading.Event(), []
 
     def other():
-        with machine_lock.exclusive_turn(waiting.set):
+        with machine_lock.machine_lock(waiting.set):
             order.append("other")
 
     thread = threading.Thread(target=other)
-    with machine_lock.exclusive_turn():
+    with machine_lock.machine_lock():
         thread.start()
         assert waiting.wait(30)
-        with machine_lock.exclusive_turn():
+        with machine_lock.machine_lock():
             order.append("nested")
-    with machine_lock.exclusive_turn():
+    with machine_lock.machine_lock():
         order.append("again")
     thread.join()
     assert order == ["nested", "other", "again"]

@@ -15,6 +15,7 @@ from helpers import Net
 from torch import nn
 
 from bf16lab import Workload, compare
+from bf16lab.core.errors import TrialError
 from bf16lab.runner import fingerprint, libraries, pack_workload, process, transport
 
 FILES = {
@@ -160,7 +161,7 @@ def test_a_model_on_a_patched_torch_is_measured_where_the_patch_is(monkeypatch):
 
 def test_opening_a_parcel_in_its_own_process_leaves_the_modules_alone(scope):
     gain = scope["settings"].GAIN = torch.ones(1)
-    pack_workload(scope["workload"]).parcel.open()
+    pack_workload(scope["workload"]).pickled.open()
     assert scope["settings"].GAIN is gain
 
 
@@ -178,8 +179,8 @@ def test_the_slots_of_a_module_are_sent():
 def test_weights_stay_shareable_on_both_sides():
     model, stream = nn.Linear(64, 64), io.BytesIO()
     shared = torch._lazy_clone(model.weight.detach())
-    parcel = transport.pack((model, np.arange(3)))
-    parcel.digest(), transport.content_digest(model.state_dict()), transport.write(stream, parcel)
+    pickled = transport.pack((model, np.arange(3)))
+    pickled.digest(), transport.content_digest(model.state_dict()), transport.write(stream, pickled)
     assert model.weight.const_data_ptr() == shared.const_data_ptr()
     stream.seek(0)
     received = transport.read(stream)
@@ -202,7 +203,7 @@ def test_the_timeout_covers_sending():
     rescue = threading.Timer(60, worker.process.kill)
     rescue.start()
     try:
-        with pytest.raises(process.WorkerLostError, match="timeout"):
+        with pytest.raises(TrialError, match="timeout"):
             worker.request([transport.pack(torch.zeros(1 << 20))], threading.Event(), 0.1)
     finally:
         rescue.cancel()

@@ -13,17 +13,17 @@ import numpy as np
 from torch import Tensor
 
 from bf16lab.core import trees
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError, TooLargeError, TrialError
 from bf16lab.core.messages import explain, listing, require_count
 from bf16lab.core.progress import Progress, reporting
-from bf16lab.core.recipe import BEST_BF16, TRAINING_BF16, Recipe, as_recipes
+from bf16lab.core.recipe import Recipe, as_recipes
 from bf16lab.experiments import executors
 from bf16lab.experiments.job import Job
 from bf16lab.experiments.sweeping.result import Point, Setting, Sweep, in_fp32
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.hardware.topology import Topology
-from bf16lab.runner import TrialError, require_workload, transport
+from bf16lab.runner import Settings, require_workload, transport
 from bf16lab.study import Study
+from bf16lab.tasks import get_task
 from bf16lab.workloads import Workload, load_workload
 from bf16lab.workloads.catalog import default_batch
 
@@ -56,7 +56,7 @@ def sweep(
     With `save`, that file is written after each point, and a sweep that finds it there resumes.
     `options` are those of `compare`.
     """
-    best = TRAINING_BF16 if options.get("task") == "training" else BEST_BF16
+    best = get_task(options.get("task", Settings.task)).best_bf16
     given = as_recipes(best if recipes is None else recipes)
     chosen = list(dict.fromkeys(r for recipe in given for r in (in_fp32(recipe), recipe) if r != Recipe()))
     own = default_batch(workload) if isinstance(workload, str) else require_workload(workload).batch_size

@@ -3,23 +3,25 @@
 import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 import torch
 
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError, TrialError
 from bf16lab.core.messages import listing, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, CHOICES, Recipe
-from bf16lab.experiments.job import advance, start_study, updated
+from bf16lab.experiments.job import measured, start_study
 from bf16lab.experiments.tuning.result import Score, Tuning
 from bf16lab.metrics import METRICS, Metric
-from bf16lab.runner import Session, Settings, TrialError
+from bf16lab.runner import Session, Settings
 from bf16lab.study import Study, Trial
 from bf16lab.study.records import coverage
+from bf16lab.tasks.requests import MeasureSpeed
+from bf16lab.tasks.tuning import CheckBudget, FindCulprits, FindModulesToKeep
 from bf16lab.workloads import Workload
 
 _OBSTACLES = {
@@ -51,7 +53,7 @@ class _Tuner:
     metric: Metric
     budget: float
     deadline: _Deadline
-    say: Any
+    report: Callable[[str], None]
     trials: dict[Recipe, Trial] = field(default_factory=dict)
     scores: dict[Recipe, Score] = field(default_factory=dict)
     blame: list[dict[str, Any]] = field(default_factory=list)
@@ -65,9 +67,14 @@ class _Tuner:
 
     def measure(self, recipe: Recipe) -> bool:
         """Time and score a recipe. True if it meets the budget."""
-        self.say(f"measuring {recipe.label}")
+        self.report(f"measuring {recipe.label}")
         limit = max(0.2, min(3.0, self.deadline.left / 20)) if self.trials else None
-        self.trials[recipe] = trial = advance(self.session, Trial(recipe=recipe), "speed", Recipe(), limit)
+        trial = Trial(recipe=recipe)
+        try:
+            trial = measured(self.session, trial, MeasureSpeed(recipe, Recipe(), limit))
+        except (TrialError, CancelledError) as error:
+            trial = trial.failed(error)
+        self.trials[recipe] = trial
         if self.deadline.is_set():
             raise CancelledError
         if trial.status == "ok":
@@ -76,17 +83,17 @@ class _Tuner:
             except TrialError as error:
                 if recipe == Recipe():
                     raise
-                self.trials[recipe] = replace(trial, status="failed", notes=[str(error)])
+                self.trials[recipe] = trial.failed(error)
         return recipe in self.scores and self.scores[recipe].meets(self.budget)
 
     def check_budget(self, recipe: Recipe) -> None:
         """Score a recipe on every sample. The FP32 ones leave time for those that follow."""
         share = {Recipe(): 0.2, BEST_FP32: 0.4}.get(recipe, 0.9)
         seconds = min(share * self.deadline.left, self.session.settings.timeout / 2)
-        (overall, seen, unseen), worst, fields = self.session.request(
-            "check_budget", recipe, self.metric, self.budget, seconds
+        overall, seen, unseen, worst, fields = self.session.request(
+            CheckBudget(recipe, self.metric, self.budget, seconds)
         )
-        self.trials[recipe] = trial = updated(self.trials[recipe], fields)
+        self.trials[recipe] = trial = self.trials[recipe].updated(fields)
         # Plain FP32 is the reference, so it is right on the samples that were not run too.
         part = "" if recipe == Recipe() else coverage(trial.error_samples, self.study.workload.samples)
         self.scores[recipe] = score = Score(overall, seen, unseen, complete=not part, worst_batch=worst)
@@ -102,26 +109,28 @@ class _Tuner:
         ]
         return max(fit, key=self.speedup, default=None)
 
-    def mend(self, recipe: Recipe) -> None:
+    def keep_modules(self, recipe: Recipe) -> None:
         """Look for modules to keep. If unseen batches, or fusion, then miss the budget, aim lower once."""
-        mended, more = recipe, list[int]()
+        kept, more = recipe, list[int]()
         for aim in (0.9 * self.budget, 0.4 * self.budget):
-            score = self.scores.get(mended)
+            score = self.scores.get(kept)
             if score is not None and score.undecided(self.budget):
                 return
-            if score is not None and score.search_error <= aim:  # The usual batches show nothing to mend.
+            if score is not None and score.search_error <= aim:  # The usual batches show nothing to keep.
                 more.append(score.worst_batch)
                 self.notes.append(
                     f"The search under {recipe.label} also saw batch {score.worst_batch}, which errs most."
                 )
-            self.say(f"finding what {recipe.label} must keep in FP32")
-            found = self.session.request("repair", recipe, self.metric, aim, more, 0.7 * self.deadline.left)
+            self.report(f"finding what {recipe.label} must keep in FP32")
+            found = self.session.request(
+                FindModulesToKeep(recipe, self.metric, aim, more, 0.7 * self.deadline.left)
+            )
             self.blame = self.blame or [{"recipe": recipe.label, **row} for row in found.blame]
             if found.keep is None:
                 self.notes.append(f"Under {recipe.label}, {_OBSTACLES[found.obstacle]}.")
                 return
-            mended = replace(recipe, keep_fp32=found.keep)
-            if mended not in self.trials and self.measure(mended):
+            kept = replace(recipe, keep_fp32=found.keep)
+            if kept not in self.trials and self.measure(kept):
                 self.notes.append(f"{recipe.label} meets the budget with {listing(found.keep)} kept in FP32.")
                 return
 
@@ -141,7 +150,7 @@ class _Tuner:
                     break
                 if precision != "tf32":
                     try:
-                        self.mend(recipe)
+                        self.keep_modules(recipe)
                     except TrialError as error:
                         self.notes.append(f"The search under {recipe.label} failed: {error}")
                 if self.best([precision]) is None:
@@ -238,11 +247,9 @@ def blame(
     if recipe.precision not in ("bf16", "fp16"):
         raise ValueError(f"blame needs a recipe in bf16 or fp16, not {recipe!r}.")
     with Session(workload, Settings(device, threads)) as session:
-        subject = start_study(session, Recipe()).workload
-        rows, samples = session.request("blame", recipe, metric, most, time_limit)
-    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(
-        caveat=subject.caveat_for(samples)
-    )
+        info = start_study(session, Recipe()).workload
+        rows, samples = session.request(FindCulprits(recipe, metric, most, time_limit))
+    return _ranked([{"recipe": recipe.label, **row} for row in rows]).assign(caveat=info.caveat_for(samples))
 
 
 def _ranked(rows: list[dict[str, Any]]) -> pd.DataFrame:

@@ -1,9 +1,10 @@
-"""The requests of `compare`, for inference."""
+"""Time and score calls of an optimized model, without gradients."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,13 @@ from bf16lab.measure import memory
 from bf16lab.measure.instances import Instances, take_turns
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
-from bf16lab.runner.base import BaseBench, Placement, Variant
-from bf16lab.runner.scoring import Scores
+from bf16lab.measure.timing import Clock, time_pair
+from bf16lab.tasks.evaluator import Evaluator, Fields
+from bf16lab.tasks.scoring import Scores
+from bf16lab.tasks.variants import Variant, VariantCache
 from bf16lab.transforms import optimize
 from bf16lab.transforms.inference.assembly import apply_recipe, report_of
-from bf16lab.workloads import Batch, Workload
+from bf16lab.workloads import Batch
 
 #: FP32 outputs beyond this size are computed again for each recipe.
 MAX_REFERENCE_BYTES = 256 << 20
@@ -33,10 +36,6 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 def _import_compiler() -> None:
     """Paid once in a process, and so left out of any one recipe's set-up time."""
     optimize(nn.Identity(), (torch.zeros(1),), BEST_FP32)
-
-
-def _weight_bytes(variant: Variant) -> int:
-    return variant.held_bytes
 
 
 def _own_copy(output: Any) -> Any:
@@ -55,19 +54,27 @@ def _bytes_in(output: Any) -> int:
     )
 
 
-class Bench(BaseBench):
-    shares_weights = True
+class CallEvaluator(Evaluator):
+    """Measures one forward call. A task that does something else with the model overrides `call`."""
 
-    def __init__(
-        self, workload: Workload, device: str | torch.device | None, placement: Placement = (), *, owned: bool
-    ) -> None:
-        super().__init__(workload, device, placement, owned=owned)
+    def call(
+        self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], next_phase: Callable[[], None]
+    ) -> Any:
+        """Do what is timed, and return what is scored. A task with phases calls `next_phase` between them."""
+        return model(*args, **kwargs)
+
+    def set_up(self) -> None:
+        self.variants = VariantCache(self._build, self.source.device, shares_weights=True)
         self.references: list[Any] = []
         self.reference_bytes = 0
-        self.reference = _own_copy(self._output(self.variant(Recipe()).model, self.batches[0]))
+        self.reference = _own_copy(self.output(self.variants[Recipe()].model, self.batches[0]))
         self.references.append(self.reference)
-        again = self._output(self.variant(Recipe()).model, self.batches[0], seed=1)
-        self.noise = self._scored(self.reference, again)["error"]
+        again = self.output(self.variants[Recipe()].model, self.batches[0], seed=1)
+        self._noise: float = self._scored(self.reference, again)["error"]
+
+    @property
+    def noise(self) -> float:
+        return self._noise
 
     def _build(self, recipe: Recipe) -> Variant:
         if recipe.fusion != "none":
@@ -76,58 +83,67 @@ class Bench(BaseBench):
         model = apply_recipe(self.source, recipe)
         return Variant(model, self.prepare_s + time.perf_counter() - start, memory.held_bytes(model))
 
-    def _output(self, model: nn.Module, batch: Batch, seed: int = 0) -> Any:
+    def output(self, model: nn.Module, batch: Batch, seed: int = 0) -> Any:
         self.check()
         args, kwargs = trees.clone((batch.args, batch.kwargs))
         with exact(self.source.device, seed):
-            return model(*args, **kwargs)
+            return self.call(model, args, kwargs, lambda: None)
 
-    def _caller(self, model: nn.Module) -> Callable[[], float]:
-        """A function that runs the example once and returns the milliseconds it took."""
-        source = self.source
+    def clock(self, model: nn.Module, calls: list[list[float]] | None = None) -> Clock:
+        """A function that runs the example once and returns the milliseconds. `calls` gets those of each phase."""
+        source, marks = self.source, list[float]()
         kept = trees.clone(source.call)
+
+        def mark() -> None:
+            synchronize(source.device)
+            marks.append(time.perf_counter())
 
         def clock() -> float:
             self.check()
             args, kwargs = trees.clone(kept) if source.seen.writes_inputs else kept
-            synchronize(source.device)
-            start = time.perf_counter()
-            model(*args, **kwargs)
-            synchronize(source.device)
-            return (time.perf_counter() - start) * 1e3
+            marks.clear()
+            mark()
+            self.call(model, args, kwargs, mark)
+            mark()
+            if calls is not None:
+                calls.append([(end - start) * 1e3 for start, end in pairwise(marks)])
+            return (marks[-1] - marks[0]) * 1e3
 
         return clock
 
-    def _serve(self, result: dict[str, Any], baseline: Variant, recipe: Variant, time_limit: float) -> None:
+    def _serve(self, result: Fields, baseline: Variant, recipe: Variant, time_limit: float) -> None:
         first, second = (
-            Instances(self._caller(v.model), self.placement, self.check) for v in (baseline, recipe)
+            Instances(self.clock(v.model), self.placement, self.check) for v in (baseline, recipe)
         )
         with first, second:
             take_turns([first, second], time_limit)
-            result["baseline_serving"] = first.figures(_weight_bytes(baseline))
-            result["serving"] = second.figures(_weight_bytes(recipe))
-        self._record(result, (first.rounds_ms, second.rounds_ms))
+            result["baseline_serving"] = first.figures(baseline.held_bytes)
+            result["serving"] = second.figures(recipe.held_bytes)
+        self._record_timing(result, (first.rounds_ms, second.rounds_ms))
         if (calls := min(len(first.latencies_ms), len(second.latencies_ms))) < 100:
             result["notes"].append(f"With as few as {calls} calls, p99 is about the slowest one.")
 
-    def _notes(self) -> list[str]:
-        training = any(module.training for module in self.workload.model.modules())
-        return ["The model was in training mode. A copy of it was measured in eval mode."] * training
+    def notes(self) -> list[str]:
+        if any(module.training for module in self.workload.model.modules()):
+            return ["The model was in training mode. A copy of it was measured in eval mode."]
+        return []
 
-    def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> dict[str, Any]:
-        """Set-up time and error and, given a time limit, the paired timing."""
-        against = self.variant(baseline)
-        variant = self.variant(recipe)
+    def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> Fields:
+        against = self.variants[baseline]
+        variant = self.variants[recipe]
         report = report_of(variant.model)
-        result = self._scored(self.reference, self._output(variant.model, self.batches[0]))
+        result = self._scored(self.reference, self.output(variant.model, self.batches[0]))
         notes = result["notes"]
         report.fallbacks.clear()
-        if time_limit is not None:
-            with exact(self.source.device):
-                if self.placement:
-                    self._serve(result, against, variant, time_limit)
-                else:
-                    self._time(result, self._caller(against.model), self._caller(variant.model), time_limit)
+        calls: list[list[float]] = []
+        clock = self.clock(variant.model, calls if self.phases else None)
+        with exact(self.source.device):
+            if time_limit is not None and self.placement:
+                self._serve(result, against, variant, time_limit)
+            elif time_limit is not None:
+                self._record_timing(result, time_pair(self.clock(against.model), clock, time_limit))
+            if self.phases:
+                result["phases_ms"] = self._phase_medians(clock, calls)
         notes += [note for note in report.notes if note not in self.source.notes]
         notes += [
             f"Not run as a graph, as {why}." for why in report.fallbacks if not any(why in n for n in notes)
@@ -141,36 +157,36 @@ class Bench(BaseBench):
             "left": list(map(list, report.left)),
         }
 
-    def _reference_for(self, index: int) -> Any:
+    def reference_for(self, index: int) -> Any:
         """FP32's output for a batch. The first ones are kept for the next recipe."""
         if index < len(self.references):
             return self.references[index]
-        reference = _own_copy(self._output(self.variant(Recipe()).model, self.batches[index]))
+        reference = _own_copy(self.output(self.variants[Recipe()].model, self.batches[index]))
         self.reference_bytes += _bytes_in(reference)
         if index == len(self.references) and self.reference_bytes <= MAX_REFERENCE_BYTES:
             self.references.append(reference)
         return reference
 
-    def _outputs(
+    def outputs(
         self, recipe: Recipe, scores: Scores, seconds: float, least: int = 1
     ) -> Iterator[tuple[Batch, Any, Any]]:
         """Yield each batch with FP32's output and the recipe's, and add them to `scores`.
 
         It ends early once `seconds` have passed and `least` batches are done, or when the recipe raises.
         """
-        model, deadline = self.variant(recipe).model, time.monotonic() + seconds
+        model, deadline = self.variants[recipe].model, time.monotonic() + seconds
         for index, batch in enumerate(self.batches):
             self.check()
             if index >= least and time.monotonic() > deadline:
                 return
             try:
-                reference = self._reference_for(index)
+                reference = self.reference_for(index)
             except Exception as error:
                 self.check()
                 raise ValueError(f"on batch {index} after the example, FP32 raised {brief(error)}") from error
             try:
                 repeats_reference = recipe == Recipe() and not self.noise
-                output = _own_copy(reference) if repeats_reference else self._output(model, batch)
+                output = _own_copy(reference) if repeats_reference else self.output(model, batch)
             except Exception as error:
                 self.check()
                 scores.add_failure(batch, f"Batch {index}, which FP32 answers, raised {brief(error)}")
@@ -178,23 +194,22 @@ class Bench(BaseBench):
             yield batch, reference, output
             scores.add(batch, reference, output)
 
-    def scores(self, recipe: Recipe, seconds: float) -> dict[str, Any]:
-        """The error, the outputs' table and the task metric over all batches, or as many as time allows."""
+    def scores(self, recipe: Recipe, seconds: float) -> Fields:
         if len(self.batches) == 1 and self.workload.metric is None:
             return {}  # They came with the speed.
         scores = Scores(self.workload.metric)
-        for _ in self._outputs(recipe, scores, seconds):
+        for _ in self.outputs(recipe, scores, seconds):
             pass
         return scores.fields()
 
-    def ops(self, recipe: Recipe) -> dict[str, Any]:
-        variant = self.variant(recipe)
+    def ops(self, recipe: Recipe) -> Fields:
+        variant = self.variants[recipe]
         with exact(self.source.device):
-            return profile_with_memory(variant.model, self._caller(variant.model), _weight_bytes(variant))
+            return profile_with_memory(variant.model, self.clock(variant.model), variant.held_bytes)
 
-    def errors(self, recipe: Recipe) -> dict[str, Any]:
+    def errors(self, recipe: Recipe) -> Fields:
         if self.noise:
             return {"notes": ["No per-layer error, since FP32 differs from itself."]}
-        rows = layer_errors(self.variant(recipe).model, self.source, self.check)
+        rows = layer_errors(self.variants[recipe].model, self.source, self.check)
         hidden = ["Compiled code has no layers to measure, so `errors` has the whole model only."]
         return {"errors": rows, "notes": hidden if recipe.fusion == "compile" else []}

@@ -1,7 +1,6 @@
-"""The requests of `compare(task="training")`."""
+"""Time training steps, and score their outputs and gradients."""
 
 import math
-import statistics
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,10 +14,11 @@ from bf16lab.core.recipe import Recipe
 from bf16lab.measure import memory
 from bf16lab.measure.layers import layer_errors
 from bf16lab.measure.profile import profile_with_memory
-from bf16lab.measure.step import PHASES, Stepping, gradient_rows, total_error, training_conditions
-from bf16lab.measure.timing import Clock
-from bf16lab.runner.base import BaseBench, Variant
-from bf16lab.runner.scoring import Scores, Weighted, scorable, weighted_mean
+from bf16lab.measure.step import Stepping, gradient_rows, total_error, training_conditions
+from bf16lab.measure.timing import Clock, time_pair
+from bf16lab.tasks.evaluator import Evaluator, Fields
+from bf16lab.tasks.scoring import Scores, Weighted, scorable, weighted_mean
+from bf16lab.tasks.variants import Variant, VariantCache
 from bf16lab.transforms import optimize_training
 from bf16lab.transforms.inference.assembly import apply_recipe
 from bf16lab.transforms.modules.copying import copy_module_tree
@@ -28,7 +28,7 @@ from bf16lab.workloads import Batch
 
 
 @dataclass
-class _Trainee(Variant):
+class _StepVariant(Variant):
     stepping: Stepping
     #: The errors of the output and the gradients.
     scores: dict[str, Any]
@@ -39,14 +39,21 @@ class _Reference:
     output: Any
     gradients: dict[str, Tensor]
     #: Whether it ran without dropout, whose masks differ between layouts and compilers.
-    steadied: bool
+    without_dropout: bool
     noise: float
 
 
-class TrainingBench(BaseBench):
-    shares_weights = False
+class StepEvaluator(Evaluator):
+    needs_gradients = True
 
-    def _stepping(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> Stepping:
+    def set_up(self) -> None:
+        self.variants = VariantCache(self._build, self.source.device, shares_weights=False)
+
+    @property
+    def noise(self) -> float:
+        return self._reference.noise
+
+    def trainable_copy(self, recipe: Recipe, weights: dict[str, Tensor] | None = None) -> Stepping:
         """A copy of the model in train mode, or in the user's own modes if it was training already."""
         workload = self.workload
         assert workload.loss is not None
@@ -67,12 +74,12 @@ class TrainingBench(BaseBench):
         return Stepping(model, optimizer, workload.loss, self.source.device)
 
     def _backward(
-        self, stepping: Stepping, steadied: bool, seed: int = 0, batch: Batch | None = None
+        self, stepping: Stepping, without_dropout: bool, seed: int = 0, batch: Batch | None = None
     ) -> tuple[Any, dict[str, Tensor]]:
         """The output and gradients for a batch or the example, once the loss scale is low enough for them."""
         model, state = stepping.model, trained_state(stepping.model)
         modes = {module: module.training for module in model.modules()}
-        for module in modes if steadied else ():
+        for module in modes if without_dropout else ():
             module.training &= hasattr(module, "running_mean")
         try:
             while True:
@@ -91,23 +98,22 @@ class TrainingBench(BaseBench):
 
     @cached_property
     def _reference(self) -> _Reference:
-        for steadied in (False, True):
-            output, gradients = self._backward(self._stepping(Recipe()), steadied)
-            again = self._backward(self._stepping(Recipe()), steadied, seed=1)[1]
+        for without_dropout in (False, True):
+            output, gradients = self._backward(self.trainable_copy(Recipe()), without_dropout)
+            again = self._backward(self.trainable_copy(Recipe()), without_dropout, seed=1)[1]
             if (noise := total_error(gradient_rows(gradients, again))) < 1e-5:
-                return _Reference(output, gradients, steadied, 0.0)
-        return _Reference(output, gradients, steadied, noise)
+                return _Reference(output, gradients, without_dropout, 0.0)
+        return _Reference(output, gradients, without_dropout, noise)
 
-    def _notes(self) -> list[str]:
-        self.noise = self._reference.noise
-        return [
-            "Steps are timed with dropout on; errors are measured with it off."
-        ] * self._reference.steadied
+    def notes(self) -> list[str]:
+        if self._reference.without_dropout:
+            return ["Steps are timed with dropout on; errors are measured with it off."]
+        return []
 
-    def _build(self, recipe: Recipe) -> _Trainee:
+    def _build(self, recipe: Recipe) -> _StepVariant:
         reference, start = self._reference, time.perf_counter()
-        stepping = self._stepping(recipe)
-        output, gradients = self._backward(stepping, reference.steadied)
+        stepping = self.trainable_copy(recipe)
+        output, gradients = self._backward(stepping, reference.without_dropout)
         seconds = time.perf_counter() - start
         rows = gradient_rows(reference.gradients, gradients)
         scores = self._scored(reference.output, output) | {
@@ -119,7 +125,7 @@ class TrainingBench(BaseBench):
             group["lr"] = 0.0  # The same work, on weights that stay where they were.
         self._clock(stepping, [])()
         held = memory.held_bytes(stepping.model, list(stepping.optimizer.state.values()))
-        return _Trainee(stepping.model, seconds, held, stepping, scores)
+        return _StepVariant(stepping.model, seconds, held, stepping, scores)
 
     def _clock(self, stepping: Stepping, phases: list[list[float]]) -> Clock:
         def clock() -> float:
@@ -130,45 +136,45 @@ class TrainingBench(BaseBench):
 
         return clock
 
-    def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> dict[str, Any]:
-        against, trainee = self.variant(baseline), self.variant(recipe)
-        report = trainee.model.optimization
-        result: dict[str, Any] = trainee.scores | {
-            "setup_s": trainee.setup_s,
-            "notes": trainee.scores["notes"] + report.notes,
+    def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> Fields:
+        against, variant = self.variants[baseline], self.variants[recipe]
+        report = variant.model.optimization
+        result: Fields = variant.scores | {
+            "setup_s": variant.setup_s,
+            "notes": variant.scores["notes"] + report.notes,
         }
         phases: list[list[float]] = []
-        clock, skipped = self._clock(trainee.stepping, phases), report.skipped_steps
+        clock, skipped = self._clock(variant.stepping, phases), report.skipped_steps
         if time_limit is not None:
-            self._time(result, self._clock(against.stepping, []), clock, time_limit)
-        while time_limit is None and len(phases) < 9 and math.fsum(map(sum, phases)) < 200:
-            clock()
+            self._record_timing(result, time_pair(self._clock(against.stepping, []), clock, time_limit))
+        result["phases_ms"] = self._phase_medians(clock, phases)
         if skipped := report.skipped_steps - skipped:
             result["notes"].append(f"{skipped} of {len(phases)} timed steps overflowed, and made no update.")
         if recipe.update == "plain":
             result["notes"].append("With no master weights, small updates are lost: see converge().")
-        medians = map(statistics.median, zip(*phases, strict=True))
-        return result | {"phases_ms": dict(zip(PHASES, medians, strict=True))}
+        return result
 
-    def scores(self, recipe: Recipe, seconds: float) -> dict[str, Any]:
+    def scores(self, recipe: Recipe, seconds: float) -> Fields:
         """The errors of the output and the gradients over all labelled batches, or as many as time allows."""
         if len(self.batches) == 1:
             return {}  # They came with the speed.
-        baseline, trainee = self._rewound(Recipe()), self._rewound(recipe)
-        steadied, deadline = self._reference.steadied, time.monotonic() + seconds
+        baseline, variant = self._with_first_buffers(Recipe()), self._with_first_buffers(recipe)
+        without_dropout, deadline = self._reference.without_dropout, time.monotonic() + seconds
         scores, gradient_errors = Scores(None), Weighted()
         for batch in scorable(self.batches):
             if scores.errors and time.monotonic() > deadline:
                 break
             index = self.batches.index(batch)
             try:
-                expected = self._backward(baseline, steadied, batch=batch)
+                expected = self._backward(baseline, without_dropout, batch=batch)
             except Exception as error:  # A batch norm refuses a last batch of one sample.
                 self.check()
                 scores.notes.append(f"Batch {index} is left out, as FP32 raised {brief(error)}")
                 continue
             try:
-                actual = expected if trainee is baseline else self._backward(trainee, steadied, batch=batch)
+                actual = (
+                    expected if variant is baseline else self._backward(variant, without_dropout, batch=batch)
+                )
             except Exception as error:
                 self.check()
                 scores.add_failure(batch, f"Batch {index}, which FP32 answers, raised {brief(error)}")
@@ -179,20 +185,20 @@ class TrainingBench(BaseBench):
             del expected, actual
         return scores.fields() | {"gradient_error": weighted_mean(gradient_errors)}
 
-    def _rewound(self, recipe: Recipe) -> Stepping:
+    def _with_first_buffers(self, recipe: Recipe) -> Stepping:
         """A recipe's model with its first buffers. The timed steps have moved those, but not the weights."""
-        stepping: Stepping = self.variant(recipe).stepping
+        stepping = self.variants[recipe].stepping
         first = dict(self.source.model.named_buffers())
         for name, buffer in stepping.model.named_buffers():
             if name in first and first[name].shape == buffer.shape:
                 buffer.data = first[name].to(buffer.dtype, copy=True)
         return stepping
 
-    def ops(self, recipe: Recipe) -> dict[str, Any]:
-        trainee = self.variant(recipe)
-        return profile_with_memory(trainee.model, self._clock(trainee.stepping, []), trainee.held_bytes)
+    def ops(self, recipe: Recipe) -> Fields:
+        variant = self.variants[recipe]
+        return profile_with_memory(variant.model, self._clock(variant.stepping, []), variant.held_bytes)
 
-    def errors(self, recipe: Recipe) -> dict[str, Any]:
+    def errors(self, recipe: Recipe) -> Fields:
         """The forward's error by layer, in eval mode. The gradients' comes with the speed."""
         if self.noise:
             return {}

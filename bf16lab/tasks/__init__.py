@@ -1,0 +1,22 @@
+"""What a study measures: inference or training. docs/adding-a-task.md shows how to add another task."""
+
+from bf16lab.core.messages import unknown
+from bf16lab.tasks.inference import INFERENCE
+from bf16lab.tasks.task import Task
+from bf16lab.tasks.training import TRAINING
+
+__all__ = ["INFERENCE", "TASKS", "TRAINING", "Task", "get_task"]
+
+#: Every task. The first is the default.
+TASKS: list[Task] = [
+    INFERENCE,
+    TRAINING,
+]
+
+
+def get_task(name: str) -> Task:
+    """The task that `compare(task=name)` measures. Raises ValueError, with the nearest name, if there is none."""
+    for task in TASKS:
+        if task.name == name:
+            return task
+    raise unknown("task", name, [task.name for task in TASKS])
