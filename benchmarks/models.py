@@ -74,8 +74,8 @@ def row(name):
     packed = sum(fired == "prepack_weights" for fired, _ in study.trials[1].passes)
     best = bf16lab.tune(workload, budget=0.01, time_limit=45, progress=False)
     percent = partial(figure, digits=2)
-    kept = f", {len(best.recipe.keep_fp32)} kept" * bool(best.recipe.keep_fp32)
-    tuned = f"{best.recipe.precision}{' full' * (best.recipe.casting == 'full')}{kept}: {best.speedup:.2f}x"
+    kept = f", {len(best.recipe.keep_fp32)} kept" if best.recipe.keep_fp32 else ""
+    tuned = f"{best.recipe.precision}{' full' if best.recipe.casting == 'full' else ''}{kept}: {best.speedup:.2f}x"
     return [
         name,
         kind,

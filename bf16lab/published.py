@@ -12,25 +12,16 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from bf16lab.core import bundle
+from bf16lab.core.display import Card, Displayed
 from bf16lab.core.errors import CancelledError, TooLargeError, TrialError, WorkerKilledError
-from bf16lab.core.messages import (
-    as_columns,
-    as_html_card,
-    as_html_table,
-    bullets,
-    counted,
-    explain,
-    figure,
-    interval,
-    unknown,
-)
+from bf16lab.core.messages import counted, explain, figure, interval, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
 from bf16lab.experiments.comparison import compare
+from bf16lab.experiments.study import Study
 from bf16lab.hardware.topology import Topology
 from bf16lab.measure.timing import LEAST_ROUNDS
 from bf16lab.runner import stop_worker
-from bf16lab.study import Study
 from bf16lab.tasks import INFERENCE, TRAINING
 from bf16lab.workloads import load_workload
 
@@ -69,7 +60,7 @@ def published_figures() -> pd.DataFrame:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Reproduction:
+class Reproduction(Displayed):
     """The result of `reproduce`."""
 
     #: By (task, workload): the study, or why there is none.
@@ -91,20 +82,9 @@ class Reproduction:
 
         return plots.beside_published(self.summary)
 
-    def _parts(self) -> tuple[list[list[str]], list[str]]:
-        rows = [
-            [
-                "task",
-                "workload",
-                "batch",
-                "instances",
-                "FP32 /s",
-                "BF16 /s",
-                "speedup",
-                "published",
-                "over best FP32",
-            ]
-        ]
+    def _card(self) -> Card:
+        rates = "FP32 /s", "BF16 /s"
+        rows = [["task", "workload", "batch", "instances", *rates, "speedup", "published", "over best FP32"]]
         notes = list(self.departures)
         for row in list[Any](self.summary.itertuples()):
             if row.status == "failed":
@@ -117,30 +97,19 @@ class Reproduction:
             counts = (
                 f"{row.batch:.0f}",
                 f"{row.instances:.0f}",
-                figure(row.fp32_per_s),
-                figure(row.bf16_per_s),
+                *map(figure, (row.fp32_per_s, row.bf16_per_s)),
             )
             published = f"{row.published_low:.2f} to {row.published_high:.2f}"
             rows.append([row.task, row.workload, *counts, speedup, published, fair])
-        return rows, notes
+        return Card("BF16 over FP32 eager, in samples a second", rows, notes=notes)
 
     def __repr__(self) -> str:
-        rows, notes = self._parts()
-        return "\n".join([*as_columns(rows), *(f"- {note}" for note in notes)])
-
-    def _repr_html_(self) -> str:
-        rows, notes = self._parts()
-        return as_html_card(
-            "BF16 over FP32 eager, in samples a second", as_html_table(rows), bullets(notes, faint=True)
-        )
+        return replace(self._card(), title="").as_text()
 
 
 def _measured(study: Study) -> dict[Any, Any]:
-    own, batch, instances = (
-        study.summary.iloc[-1],
-        study.workload.batch or 1,
-        len(study.workload.placement) or 1,
-    )
+    own = study.summary.iloc[-1]
+    batch, instances = study.workload.batch or 1, len(study.workload.placement) or 1
     rate = study.workload.samples_per_s(own["median_ms"])
     fair = study.summary.set_index("recipe")["speedup"].get(BEST_FP32.label, math.nan)
     setting = {"batch": batch, "instances": instances, "threads": study.machine.threads}

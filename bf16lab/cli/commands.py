@@ -14,7 +14,7 @@ import pandas as pd
 
 import bf16lab
 from bf16lab.core.messages import unknown
-from bf16lab.study import Study
+from bf16lab.experiments.study import Study
 from bf16lab.study.files import FORMAT
 from bf16lab.study.findings import recommendable
 from bf16lab.study.records import coverage

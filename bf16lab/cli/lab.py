@@ -41,7 +41,8 @@ def open_lab(folder: Path, flags: Sequence[str], *, start: bool) -> int:
     if not start:
         return 0
     own = [] if any(flag.startswith("--ip") for flag in flags) else ["--ip=127.0.0.1"]
-    own += ["--allow-root"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        own.append("--allow-root")
     # The notebooks must get this environment's kernel, whatever others the user has installed.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     environment = os.environ | {"PATH": path, "JUPYTER_PREFER_ENV_PATH": "1"}

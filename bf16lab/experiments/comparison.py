@@ -12,8 +12,8 @@ from bf16lab.core.progress import Progress
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, PASS_NAMES, Recipe
 from bf16lab.experiments import executors
 from bf16lab.experiments.job import SCORE_LIMIT, TABLES, Job
+from bf16lab.experiments.study import Study
 from bf16lab.runner import Settings, require_workload
-from bf16lab.study import Study
 from bf16lab.tasks import get_task
 from bf16lab.workloads import Workload
 

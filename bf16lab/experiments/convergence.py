@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 import torch
 
+from bf16lab.core.display import Card, Displayed
 from bf16lab.core.errors import CancelledError, TrialError
-from bf16lab.core.messages import as_columns, as_html_card, as_html_table, bullets, figure, require_count
+from bf16lab.core.messages import figure, require_count
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
 from bf16lab.runner import Session, Settings
@@ -44,7 +45,7 @@ _POINTS = 16
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Convergence:
+class Convergence(Displayed):
     """The result of `converge`."""
 
     name: str
@@ -76,7 +77,7 @@ class Convergence:
 
         return plots.convergence(self.curves, self.metric, self.steps)
 
-    def _parts(self) -> tuple[str, list[list[str]], list[str]]:
+    def _card(self) -> Card:
         rows = [
             ["recipe", "loss", "test loss", self.metric, "updates lost", "gradients flushed", "steps skipped"]
         ]
@@ -85,17 +86,7 @@ class Convergence:
             shares = (f"{share:.2%}" for share in (row.lost_updates, row.flushed_gradients))
             rows.append([row.recipe, *losses, figure(row.metric, 4), *shares, f"{row.skipped_steps:.0f}"])
         failures = [f"{label} failed: {problem}" for label, problem in self.problems.items() if problem]
-        return f"{self.name}, {self.steps} steps from one seed", rows, [*self.notes, *failures]
-
-    def __repr__(self) -> str:
-        title, rows, notes = self._parts()
-        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in notes)])
-
-    def as_html(self) -> str:
-        title, rows, notes = self._parts()
-        return as_html_card(title, as_html_table(rows), bullets(notes, faint=True))
-
-    _repr_html_ = as_html
+        return Card(f"{self.name}, {self.steps} steps from one seed", rows, notes=[*self.notes, *failures])
 
 
 def converge(

@@ -17,17 +17,17 @@ import torch
 from bf16lab.core.errors import TrialError
 from bf16lab.core.machine_lock import job_lock
 from bf16lab.experiments.job import Job
+from bf16lab.experiments.study import Study
 from bf16lab.runner import pack_workload, stop_worker
 from bf16lab.runner.transport import Pickled, memory_of
-from bf16lab.study import Study
 from bf16lab.workloads import Workload
 
 Key = TypeVar("Key")
 _IMPORTED_IN = os.getpid()
 
 
-def _hosted(ticket: str, workload: Pickled | str, job: Job) -> tuple[str, str]:
-    """Runs on the executor. The `ticket` is unique, since Dask would merge equal calls into one."""
+def _hosted(unique_id: str, workload: Pickled | str, job: Job) -> tuple[str, str]:
+    """Runs on the executor. Without `unique_id`, Dask would merge equal calls into one."""
     if os.getpid() != _IMPORTED_IN:
         torch.set_num_threads(1)  # A fork has none of its parent's threads, and OpenMP would wait for them.
     with job_lock():

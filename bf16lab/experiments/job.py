@@ -9,8 +9,9 @@ from bf16lab.core.errors import CancelledError, TrialError
 from bf16lab.core.messages import brief, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
+from bf16lab.experiments.study import Study
 from bf16lab.runner import Session, Settings
-from bf16lab.study import Study, Trial, WorkloadInfo
+from bf16lab.study import Trial, WorkloadInfo
 from bf16lab.tasks.evaluator import Fields
 from bf16lab.tasks.requests import (
     Describe,

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from bf16lab.core.messages import as_columns, as_html_card, as_html_table, unknown
+from bf16lab.core.display import Card, Displayed
+from bf16lab.core.messages import unknown
 from bf16lab.hardware.capability import PRECISIONS, Support
 
 
@@ -31,7 +32,7 @@ class Device:
 
 
 @dataclass(frozen=True, repr=False)
-class Machine:
+class Machine(Displayed):
     devices: tuple[Device, ...]
     capabilities: tuple[Capability, ...]
     threads: int
@@ -53,14 +54,12 @@ class Machine:
     def device(self, device: object = "cpu") -> Device:
         return next(entry for entry in self.devices if entry.device == _indexed(device))
 
-    def _title(self) -> str:
+    def _card(self) -> Card:
         cap = f", capped at {self.isa_cap}" if self.isa_cap else ""
         names = " + ".join(device.name for device in self.devices)
-        return (
+        title = (
             f"{names}, {self.threads} threads{cap}, {self.memory_gb:.0f} GB, torch {self.versions['torch']}"
         )
-
-    def _rows(self) -> list[list[str]]:
         rows = [["device", "format", "support", "GFLOP/s", "vs FP32", "kernel", "evidence"]]
         for entry in self.capabilities:
             fp32 = self.capability("fp32", entry.device)
@@ -70,15 +69,7 @@ class Machine:
             rows.append(
                 [entry.device, entry.precision.upper(), entry.support, *rate, entry.kernel, entry.evidence]
             )
-        return rows
-
-    def __repr__(self) -> str:
-        return "\n".join([self._title(), *as_columns(self._rows())])
-
-    def as_html(self) -> str:
-        return as_html_card(self._title(), as_html_table(self._rows()))
-
-    _repr_html_ = as_html
+        return Card(title, rows)
 
 
 def _indexed(device: object) -> str:

@@ -53,7 +53,7 @@ class Topology:
             if len(groups := self._groups(tried)) >= instances:
                 return groups[:instances]
         sizes = " + ".join(str(len(node)) for node in self.nodes)
-        quota = f", with a CPU quota of {self.quota:g}" * (self.quota < sum(map(len, self.nodes)))
+        quota = f", with a CPU quota of {self.quota:g}" if self.quota < sum(map(len, self.nodes)) else ""
         raise ValueError(
             f"instances={instances} with threads={size or 1} does not fit: each instance needs its own physical "
             f"cores inside one NUMA node. This process may use {sizes}{quota}, so at most {len(groups)} would."

@@ -5,9 +5,10 @@ from html import escape
 import pandas as pd
 from plotly.offline import get_plotlyjs
 
-from bf16lab.core.messages import as_html_table, bullets, figure
+from bf16lab.core.display import as_html_table, bullets
+from bf16lab.core.messages import figure
 from bf16lab.plots.views import VIEWS
-from bf16lab.study import Study, display
+from bf16lab.study import Measurements, display
 from bf16lab.study.run import Run, verdict
 
 #: The most rows of one table. A saved study has them all.
@@ -34,17 +35,17 @@ details { overflow-x: auto; } details td { white-space: nowrap; } summary { curs
 """
 
 
-def page(study: Study, label: str) -> str:
-    run = Run(study, label)
-    recipe, machine, title = run.trial.recipe, study.machine, escape(display.heading(study))
+def page(study: Measurements, label: str) -> str:
+    run, card = Run(study, label), display.card(study)
+    recipe, machine, title = run.trial.recipe, study.machine, escape(card.title)
     code = study.task.code(recipe)
     parts = [
         f"<h1>{title}</h1><p><b>{escape(label)}</b> against {escape(study.labels[0])}</p>",
         verdict(run, run.baseline),
-        bullets(study.findings),
+        bullets(card.findings),
         f"<pre>{escape(code)}</pre><h2>Recipes</h2>",
-        as_html_table(display.cells(study)),
-        bullets(display.notes(study), faint=True),
+        as_html_table(card.rows),
+        bullets(card.notes, faint=True),
     ]
     for name, view in VIEWS.items():
         figures = [one for one in view(run, run.baseline) if one.data]

@@ -11,19 +11,9 @@ from bf16lab.plots.style import Figure
 
 def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
     """A bar for each row of `study.summary`, with its interval."""
-    timed = summary["speedup"].notna()
-    notes = [
-        f"{row.speedup:.2f}x · {digits(row.median_ms)} ms"
-        if shown
-        else "failed"
-        if row.status == "failed"
-        else "…"
-        for row, shown in zip(list[Any](summary.itertuples()), timed, strict=True)
-    ]
-    rows, reach = (
-        list(range(len(summary))),
-        summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist(),
-    )
+    notes = [_bar_note(row) for row in summary.itertuples()]
+    rows = list(range(len(summary)))
+    reach = summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist()
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -45,6 +35,12 @@ def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
     )
 
 
+def _bar_note(row: Any) -> str:
+    if pd.notna(row.speedup):
+        return f"{row.speedup:.2f}x · {digits(row.median_ms)} ms"
+    return "failed" if row.status == "failed" else "…"
+
+
 def _interval(rows: pd.DataFrame) -> dict[str, Any]:
     above, below = rows["speedup_high"] - rows["speedup"], rows["speedup"] - rows["speedup_low"]
     return {"array": above.fillna(0).tolist(), "arrayminus": below.fillna(0).tolist()}
@@ -58,6 +54,7 @@ def _labels(x: list[float], y: list[int], notes: list[str]) -> dict[str, Any]:
 def waterfall(steps: pd.DataFrame) -> Figure:
     """`study.waterfall`: the time that each step saves or costs, for each route."""
     bars: list[tuple[str, float, float, str, str]] = []
+    totals = []
     for route, part in steps.groupby("route", sort=False):
         first, *rest = list[Any](part.itertuples())
         bars.append((f"{route}: {first.step}", 0, first.ms, style.GREY, f"{digits(first.ms)} ms"))
@@ -66,6 +63,7 @@ def waterfall(steps: pd.DataFrame) -> Figure:
             bars.append((f"+ {row.step}", row.ms - row.change_ms, row.ms, shade, f"{row.gain:.2f}x"))
         last = rest[-1]
         total = f"{digits(last.ms)} ms · {last.speedup:.2f}x"
+        totals.append(len(bars))
         bars.append((f"= {last.recipe}", 0, last.ms, style.colour(last.recipe), total))
     if not bars:
         return style.figure("Where the speedup comes from", [])
@@ -86,7 +84,7 @@ def waterfall(steps: pd.DataFrame) -> Figure:
         x={"title": "ms a call", "range": [0, max(reach) * 1.35]},
         y=style.category_axis(names),
         rows=len(bars),
-        shapes=[style.rule("y", row + 0.5) for row in rows[:-1] if names[row].startswith("=")],
+        shapes=[style.rule("y", row + 0.5) for row in totals[:-1]],
         showlegend=False,
     )
 
@@ -128,7 +126,7 @@ def throughput(summary: pd.DataFrame) -> Figure:
             "name": style.text(label),
             "x": part["samples_per_s"].tolist(),
             "y": [settings.index(setting) for setting in part["setting"]],
-            "marker": {"color": style.colour(str(label)), "pattern": {"shape": "/" * clash}},
+            "marker": {"color": style.colour(str(label)), "pattern": {"shape": "/" if clash else ""}},
             "hovertext": [f"{digits(ms)} ms a call" for ms in part["median_ms"]],
             "hoverinfo": "text+x",
         }

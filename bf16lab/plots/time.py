@@ -71,7 +71,7 @@ def op_time(ops: pd.DataFrame, by: Literal["kind", "module"] = "kind", most: int
     table, tags = _fit(line_up(ops, recipes, by), most, rows) if recipes else (pd.DataFrame(), [])
     bars = _bars(table, tags, {label: style.colour(label) for label in recipes})
     for bar, clash in zip(bars, style.clashes(recipes), strict=True):
-        bar["marker"]["pattern"] = {"shape": "/" * clash, "solidity": 0.5}
+        bar["marker"]["pattern"] = {"shape": "/" if clash else "", "solidity": 0.5}
     return style.figure(
         "Time by kind of work" if by == "kind" else "Time by module",
         bars,

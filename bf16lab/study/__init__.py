@@ -1,6 +1,6 @@
 """Raw measurements, and the tables that derive from them."""
 
+from bf16lab.study.measurements import Measurements
 from bf16lab.study.records import Trial, WorkloadInfo
-from bf16lab.study.study import Study
 
-__all__ = ["Study", "Trial", "WorkloadInfo"]
+__all__ = ["Measurements", "Trial", "WorkloadInfo"]

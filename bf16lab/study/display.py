@@ -1,27 +1,18 @@
-"""A study as text and as HTML. Everything that a user named is escaped."""
+"""The heading, table and notes that a study shows of itself."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bf16lab.core.messages import (
-    as_columns,
-    as_html_card,
-    as_html_table,
-    bullets,
-    counted,
-    figure,
-    filled_columns,
-    interval,
-)
+from bf16lab.core.display import Card, filled_columns
+from bf16lab.core.messages import counted, figure, interval
+from bf16lab.study.findings import findings
+from bf16lab.study.measurements import Measurements
 from bf16lab.study.tables import coverage_notes
-
-if TYPE_CHECKING:
-    from bf16lab.study.study import Study
 
 _SERVING = {"samples_per_s": "samples/s", "p50_ms": "p50 ms", "p99_ms": "p99 ms", "memory_mb": "MB in all"}
 
 
-def heading(study: "Study") -> str:
+def _heading(study: Measurements) -> str:
     workload, machine = study.workload, study.machine
     cap = f", capped at {machine.isa_cap}" if machine.isa_cap else ""
     device = machine.device(workload.device).name
@@ -31,23 +22,11 @@ def heading(study: "Study") -> str:
     return f"{doing}{workload.name} ({workload.inputs}) on {device}, {each}{threads}{cap}"
 
 
-def cells(study: "Study") -> list[list[str]]:
+def _cells(study: Measurements) -> list[list[str]]:
     workload, own = study.workload, study.task.columns
     error = f"error ({workload.caveat})" if workload.caveat else "error"
-    table = [
-        [
-            "recipe",
-            "ms",
-            "speedup",
-            "interval",
-            error,
-            *(column.name.replace("_", " ") for column in own),
-            workload.metric or "",
-            "set-up s",
-            "peak MB",
-            *_SERVING.values(),
-        ]
-    ]
+    errors = [error, *(column.name.replace("_", " ") for column in own), workload.metric or ""]
+    table = [["recipe", "ms", "speedup", "interval", *errors, "set-up s", "peak MB", *_SERVING.values()]]
     row: Any
     for index, row in enumerate(study.summary.itertuples()):
         timed = not math.isnan(row.speedup)
@@ -68,7 +47,7 @@ def cells(study: "Study") -> list[list[str]]:
     return filled_columns(table)
 
 
-def notes(study: "Study") -> list[str]:
+def _notes(study: Measurements) -> list[str]:
     """Each note once, with the recipes that it is about."""
     labels: dict[str, list[str]] = {}
     for label, trial in zip(study.labels, study.trials, strict=True):
@@ -81,11 +60,5 @@ def notes(study: "Study") -> list[str]:
     return [*study.workload.notes, *(f"{names}: {note}" for note, names in about.items())]
 
 
-def as_text(study: "Study") -> str:
-    remarks = [*(f"* {text}" for text in study.findings), *(f"- {text}" for text in notes(study))]
-    return "\n".join([heading(study), *as_columns(cells(study)), *remarks])
-
-
-def as_html(study: "Study") -> str:
-    parts = as_html_table(cells(study)), bullets(study.findings), bullets(notes(study), faint=True)
-    return as_html_card(heading(study), *parts)
+def card(study: Measurements) -> Card:
+    return Card(_heading(study), _cells(study), findings(study), _notes(study))

@@ -43,7 +43,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        intact = " The earlier file is intact." * target.is_file()
+        intact = " The earlier file is intact." if target.is_file() else ""
         raise type(error)(f"Could not write {path}: {error.strerror or error}.{intact}") from error
     finally:
         draft.unlink(missing_ok=True)
@@ -51,7 +51,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
 
 
 def unused_name(stem: str, suffix: str) -> Path:
-    names = (Path(f"{stem}{f'-{number}' * (number > 1)}{suffix}") for number in count(1))
+    names = (Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix) for number in count(1))
     return next(name for name in names if not name.exists())
 
 
@@ -112,7 +112,7 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
     found = str(document.get("format")) if isinstance(document, dict) else ""
     if found != form:
         other = found.removeprefix("bf16lab-")
-        hint = f" It is a {other}: use {other.title()}.load." * (other in ("study", "sweep"))
+        hint = f" It is a {other}: use {other.title()}.load." if other in ("study", "sweep") else ""
         raise ValueError(f"{origin} is JSON, but not a bf16lab {noun}.{hint}")
     version = document.get("version")
     if type(version) is not int or version < 1:

@@ -5,32 +5,30 @@ Each finder yields what the measurements support, or nothing. To add one, list i
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from bf16lab.core.messages import interval, listing, place
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, Recipe
-
-if TYPE_CHECKING:
-    from bf16lab.study.study import Study
+from bf16lab.study.measurements import Measurements
 
 #: Overheads below this share of a call are not worth a sentence.
 _NOTABLE = 0.05
 
 
-def _measured(study: "Study") -> pd.DataFrame:
+def _measured(study: Measurements) -> pd.DataFrame:
     """The timed recipes other than the baseline, fastest first."""
     rows = study.summary.iloc[1:].dropna(subset="speedup")
     return rows.sort_values("speedup", ascending=False).set_index("recipe")
 
 
-def _marked(study: "Study", label: object) -> str:
+def _marked(study: Measurements, label: object) -> str:
     caveat = study.workload.caveat_for(study.trials[study.labels.index(str(label))].error_samples)
     return f" (on {caveat})" if caveat else ""
 
 
-def recommendable(study: "Study") -> pd.DataFrame:
+def recommendable(study: Measurements) -> pd.DataFrame:
     """The recipes that could be recommended, fastest first."""
     rows = _measured(study)
     rows = rows[rows["error"] < math.inf]
@@ -40,7 +38,7 @@ def recommendable(study: "Study") -> pd.DataFrame:
     return rows.loc[[label for label in rows.index if study.task.recommends(study.recipes[label])]]
 
 
-def fastest(study: "Study") -> str:
+def fastest(study: Measurements) -> str:
     """The label of the fastest recipe that can be recommended, or else the baseline's."""
     return str(next(iter(recommendable(study).index), study.labels[0]))
 
@@ -49,7 +47,7 @@ def fastest(study: "Study") -> str:
 _CLEAR_IN_ONE_ROUND = 1.5
 
 
-def _verdict(study: "Study") -> Iterator[str]:
+def _verdict(study: Measurements) -> Iterator[str]:
     rows = recommendable(study)
     if rows.empty:
         return
@@ -64,7 +62,7 @@ def _verdict(study: "Study") -> Iterator[str]:
         yield f"No recipe here clearly beats {baseline}: the fastest, {best.name}, runs at {speed} its speed."
 
 
-def _emulation(study: "Study") -> Iterator[str]:
+def _emulation(study: Measurements) -> Iterator[str]:
     for precision in dict.fromkeys(recipe.precision for recipe in study.recipes.values()):
         own, fp32 = (study.machine.capability(name, study.workload.device) for name in (precision, "fp32"))
         if own and fp32 and own.support == "emulated" and own.gflops and fp32.gflops:
@@ -74,7 +72,7 @@ def _emulation(study: "Study") -> Iterator[str]:
             )
 
 
-def _kernel_share(study: "Study") -> Iterator[str]:
+def _kernel_share(study: Measurements) -> Iterator[str]:
     speedups = _measured(study)["speedup"]
     if study.trials[0].recipe != Recipe() or not {BEST_FP32.label, BEST_BF16.label} <= set(speedups.index):
         return
@@ -91,7 +89,7 @@ def _kernel_share(study: "Study") -> Iterator[str]:
         )
 
 
-def _overheads(study: "Study") -> Iterator[str]:
+def _overheads(study: Measurements) -> Iterator[str]:
     table, totals = study.conversions, study.ops.groupby("recipe")["self_ms"].sum()
     weight, cast = table["tensor"] == "weight", table["kind"] == "cast"
     cases: list[tuple[str, pd.Series[bool], Callable[[Recipe], bool], str]] = [
@@ -126,7 +124,7 @@ def _overheads(study: "Study") -> Iterator[str]:
             yield f"{what} take {shares.max():.0%} of a call under {label} ({count:.0f} of them); {advice}."
 
 
-def _layout_exits(study: "Study") -> Iterator[str]:
+def _layout_exits(study: Measurements) -> Iterator[str]:
     table, totals = study.conversions, study.ops.groupby("recipe")["self_ms"].sum()
     for label in _measured(study).index:
         exits = table[(table["recipe"] == label) & (table["channels_last"] == "leaves")]
@@ -141,7 +139,7 @@ def _layout_exits(study: "Study") -> Iterator[str]:
             return
 
 
-def _overflow(study: "Study") -> Iterator[str]:
+def _overflow(study: Measurements) -> Iterator[str]:
     row: Any
     for row in study.errors[study.errors["first_nonfinite"].astype(bool)].head(2).itertuples():
         size = f", where FP32 reaches {row.max_abs:.3g}" if row.overflow else ""
@@ -151,7 +149,7 @@ def _overflow(study: "Study") -> Iterator[str]:
         yield f"Under {row.recipe}, values first overflow or turn NaN in {place(row.module)}{size}; {advice}."
 
 
-def _hidden_damage(study: "Study") -> Iterator[str]:
+def _hidden_damage(study: Measurements) -> Iterator[str]:
     table = study.outputs.dropna(subset=["top1", "relative"])
     hidden = table[(table["top1"] > 0) & (table["relative"] < 0.02)]
     if study.task.tunable and not hidden.empty:
@@ -163,7 +161,7 @@ def _hidden_damage(study: "Study") -> Iterator[str]:
         )
 
 
-def _broken_gradients(study: "Study") -> Iterator[str]:
+def _broken_gradients(study: Measurements) -> Iterator[str]:
     sums = study.gradients.groupby("recipe", sort=False)[["flushed", "nonzero", "nonfinite"]].sum()
     row: Any
     for row in sums.itertuples():
@@ -187,5 +185,5 @@ _FINDERS = (
 )
 
 
-def findings(study: "Study") -> list[str]:
+def findings(study: Measurements) -> list[str]:
     return [sentence for finder in _FINDERS for sentence in finder(study)]

@@ -4,23 +4,21 @@ import math
 import statistics
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from bf16lab.core.messages import figure, interval
 from bf16lab.measure.timing import LEAST_ROUNDS
+from bf16lab.study.measurements import Measurements
 from bf16lab.study.records import Trial, coverage
-
-if TYPE_CHECKING:
-    from bf16lab.study.study import Study
 
 _FAINT = 'style="font-size:11px;opacity:.75;line-height:1.35"'
 
 
 @dataclass(frozen=True)
 class Run:
-    study: "Study"
+    study: Measurements
     label: str
     #: What tells it from the same recipe in another study, such as "batch 8".
     remark: str = ""
@@ -70,47 +68,49 @@ def tiles(*each: str) -> str:
 
 
 def percent(error: float) -> str:
-    return "not finite" if math.isinf(error) else figure(100 * error, 2) + "%" * (not math.isnan(error))
+    if math.isnan(error):
+        return ""
+    return "not finite" if math.isinf(error) else f"{figure(100 * error, 2)}%"
 
 
-def verdict(run: Run, rival: Run) -> str:
-    """Speed, error, memory and the hardware, each beside the rival's."""
+def verdict(run: Run, other: Run) -> str:
+    """Speed, error, memory and the hardware, each beside those of the other run."""
     trial, row, workload = run.trial, run.row, run.study.workload
-    precision, plain = trial.recipe.precision, rival == run.baseline
-    who = rival.name if plain else "other"
+    precision, plain = trial.recipe.precision, other == run.baseline
+    who = other.name if plain else "other"
 
     def theirs(text: str) -> str:
-        return f"{who}: {text}" if text and rival != run else ""
+        return f"{who}: {text}" if text and other != run else ""
 
     paired = figure(statistics.median(trial.baseline_ms)) if trial.baseline_ms else ""
     times = f"{figure(row['median_ms'])}{paired and ' vs '}{paired} ms"
-    other = f"{rival.row['speedup']:.2f}x, {figure(rival.row['median_ms'])} ms"
-    bounds = "95%: " * (len(trial.samples_ms) >= LEAST_ROUNDS) + interval(
-        row["speedup_low"], row["speedup_high"]
-    )
+    other_speed = f"{other.row['speedup']:.2f}x, {figure(other.row['median_ms'])} ms"
+    bounds = interval(row["speedup_low"], row["speedup_high"])
+    if len(trial.samples_ms) >= LEAST_ROUNDS:
+        bounds = f"95%: {bounds}"
     each = [
         tile(
             "Speedup",
             f"{row['speedup']:.2f}x",
             bounds if paired else "the baseline",
             times,
-            "" if plain else theirs(other),
+            "" if plain else theirs(other_speed),
         )
     ]
     errors = {"Output error": "error"} | ({"Gradient error": "gradient_error"} if trial.gradients else {})
     for title, field in errors.items():
         own = percent(getattr(trial, field))
-        others = percent(getattr(rival.trial, field)) + rival.on_part(rival.trial.error_samples)
+        others = percent(getattr(other.trial, field)) + other.on_part(other.trial.error_samples)
         caveat = workload.caveat_for(trial.error_samples)
         basis = f"on {caveat}" if caveat else "relative L2, to FP32"
         each.append(tile(title, own, basis, "" if plain else theirs(others)))
     if workload.metric and not math.isnan(run.baseline.trial.task_metric):
-        same = rival.study.workload.metric == workload.metric
-        own, others = (figure(one.trial.task_metric, 4) for one in (run, rival))
-        others += rival.on_part(rival.trial.metric_samples)
+        same = other.study.workload.metric == workload.metric
+        own, others = (figure(one.trial.task_metric, 4) for one in (run, other))
+        others += other.on_part(other.trial.metric_samples)
         part = run.on_part(trial.metric_samples).strip()
         each.append(tile(workload.metric.capitalize(), own, part, theirs(others) if same else ""))
-    own, others = (figure(one.trial.peak_mb) for one in (run, rival))
+    own, others = (figure(one.trial.peak_mb) for one in (run, other))
     each.append(tile("Peak memory", own and f"{own} MB", theirs(others and f"{others} MB")))
     shown = "bf16" if precision == "fp32" else precision
     support = run.study.machine.support(shown, workload.device)

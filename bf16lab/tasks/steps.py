@@ -138,7 +138,7 @@ class StepEvaluator(Evaluator):
 
     def speed(self, recipe: Recipe, baseline: Recipe, time_limit: float | None) -> Fields:
         against, variant = self.variants[baseline], self.variants[recipe]
-        report = variant.model.optimization
+        report: Any = variant.model.optimization
         result: Fields = variant.scores | {
             "setup_s": variant.setup_s,
             "notes": variant.scores["notes"] + report.notes,

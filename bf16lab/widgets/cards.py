@@ -5,13 +5,14 @@ from html import escape
 
 import pandas as pd
 
-from bf16lab.core.messages import bullets, figure, listing
+from bf16lab.core.display import bullets
+from bf16lab.core.messages import figure, listing
 from bf16lab.plots import layers, style
 from bf16lab.study.run import Run, percent, tile, tiles, verdict
 from bf16lab.widgets.choices import Choice
 from bf16lab.widgets.inputs import button
-from bf16lab.widgets.lab import Lab
 from bf16lab.widgets.parts import problem
+from bf16lab.widgets.state import DashboardState
 
 #: Findings beyond these are folded away.
 _FINDINGS = 2
@@ -21,26 +22,25 @@ def _named(name: str) -> str:
     return f'<span class="bf16lab-swatch" style="background:{style.colour(name)}"></span>{escape(name)}'
 
 
-def headline(choice: Choice, run: Run | None, rival: Run | None) -> str:
+def headline(choice: Choice, run: Run | None, other: Run | None, findings: Sequence[str]) -> str:
     """Until the chosen recipe has a result, nothing shows that could be taken for one."""
-    other = f" against {_named(rival.name)}" if rival and rival != run else ""
+    against = f" against {_named(other.name)}" if other and other != run else ""
     where = f'<span class="bf16lab-help">{escape(choice.setup.words())}</span>'
-    title = (
-        f'<div class="bf16lab-headline"><span><b>{_named(choice.recipe.label)}</b>{other}</span>{where}</div>'
-    )
-    if run is None or rival is None:
+    title = f'<div class="bf16lab-headline"><span><b>{_named(choice.recipe.label)}</b>{against}</span>{where}</div>'
+    if run is None or other is None:
         return title + tiles(
             *(tile(name, "") for name in ("Speedup", "Output error", "Peak memory", "Hardware"))
         )
     if run.trial.status == "failed":
         return title + problem(f"This recipe failed. {' '.join(run.trial.notes)}")
-    found, notes = run.study.findings, [*run.study.workload.notes, *run.trial.notes]
-    rest = f"<details><summary>More findings ({len(found) - _FINDINGS})</summary>{bullets(found[_FINDINGS:])}</details>"
-    remarks = bullets(found[:_FINDINGS]) + rest * (len(found) > _FINDINGS) + bullets(notes, faint=True)
-    return title + verdict(run, rival) + remarks
+    remarks, rest = bullets(findings[:_FINDINGS]), findings[_FINDINGS:]
+    if rest:
+        remarks += f"<details><summary>More findings ({len(rest)})</summary>{bullets(rest)}</details>"
+    notes = bullets([*run.study.workload.notes, *run.trial.notes], faint=True)
+    return title + verdict(run, other) + remarks + notes
 
 
-def layer(modules: Sequence[str], run: Run, rival: Run, patterns: Sequence[str], *, live: bool) -> str:
+def layer(modules: Sequence[str], run: Run, other: Run, patterns: Sequence[str], *, live: bool) -> str:
     """What is known of the selected layers, with the button that keeps them in FP32."""
 
     def inside(table: pd.DataFrame) -> pd.DataFrame:
@@ -49,10 +49,10 @@ def layer(modules: Sequence[str], run: Run, rival: Run, patterns: Sequence[str],
 
     facts = []
     if run.trial.ops:
-        own, others = (inside(one.rows("ops"))["self_ms"].sum() for one in (run, rival))
+        own, others = (inside(one.rows("ops"))["self_ms"].sum() for one in (run, other))
         fused = any(layers.is_inside(path, modules) for row in run.trial.ops for path in row["covers"])
         time = "fused into another layer" if fused and not own else f"{figure(own)} ms"
-        facts.append(time + f" against {figure(others)}" * (rival != run and bool(rival.trial.ops)))
+        facts.append(f"{time} against {figure(others)}" if other != run and other.trial.ops else time)
         facts.append(f"conversions: {inside(run.rows('conversions'))['count'].sum():.0f}")
     if len(errors := inside(run.rows("errors"))["local_error"].dropna()):
         caveat = run.study.workload.caveat_for(run.study.workload.batch)
@@ -73,27 +73,28 @@ def code(choice: Choice) -> str:
     return f'<div class="bf16lab-section"><b>Use this recipe</b>{copy}</div><pre>{escape(text)}</pre>'
 
 
-def history(lab: Lab, against: Choice | None) -> str:
-    """Newest first. A button's argument is the run's place in `lab.history`."""
+def history(state: DashboardState, against: Choice | None) -> str:
+    """Newest first. A button's argument is the run's place in `state.history`."""
     rows = []
-    for index, choice in reversed(list(enumerate(lab.history))):
-        if (run := lab.run_of(choice)) is None:
+    for index, choice in reversed(list(enumerate(state.history))):
+        if (run := state.run_of(choice)) is None:
             continue
         trial, cells, actions = run.trial, ["failed", "", ""], ""
         if trial.status == "ok":
-            mark = "*" * bool(run.study.workload.caveat)
+            mark = "*" if run.study.workload.caveat else ""
             speed = run.row["speedup"]
             error = percent(trial.error) + mark + run.on_part(trial.error_samples)
             cells = [f"{speed:.2f}x", error, figure(trial.peak_mb)]
-        if choice != lab.choice:
+        if choice != state.choice:
             actions = button("Show", "show", index)
-            actions += button("Compare", "compare", index, pressed=choice == against) * (trial.status == "ok")
+            if trial.status == "ok":
+                actions += button("Compare", "compare", index, pressed=choice == against)
         name = f'{_named(run.label)}<div class="bf16lab-help">{escape(choice.setup.words())}</div>'
-        current = ' class="bf16lab-current"' * (choice == lab.choice)
+        current = ' class="bf16lab-current"' if choice == state.choice else ""
         rows.append(f"<tr{current}>{''.join(f'<td>{cell}</td>' for cell in (name, *cells, actions))}</tr>")
     if not rows:
         return ""
     head = "".join(f"<th>{name}</th>" for name in ("History", "speedup", "error", "peak MB", ""))
-    random = any(study.workload.caveat for study in list(lab.studies.values()))
-    note = '<div class="bf16lab-help">* On random weights or inputs.</div>' * random
+    random = any(study.workload.caveat for study in list(state.studies.values()))
+    note = '<div class="bf16lab-help">* On random weights or inputs.</div>' if random else ""
     return f'<div class="bf16lab-history"><table><tr>{head}</tr>{"".join(rows)}</table></div>{note}'

@@ -10,7 +10,7 @@ import torch
 from bf16lab import hardware
 from bf16lab.core.messages import counted
 from bf16lab.core.recipe import Recipe
-from bf16lab.study import Study
+from bf16lab.experiments.study import Study
 from bf16lab.tasks import Task, get_task
 from bf16lab.workloads import Workload
 

@@ -15,7 +15,7 @@ from bf16lab.runner import Settings
 from bf16lab.tasks import TASKS, get_task
 from bf16lab.widgets.choices import Choice, Setup, why_disabled, why_idle
 from bf16lab.widgets.inputs import Toggles
-from bf16lab.widgets.lab import Lab
+from bf16lab.widgets.state import DashboardState
 from bf16lab.workloads import SAMPLES
 from bf16lab.workloads.catalog import default_batch
 
@@ -58,8 +58,8 @@ _HUB = "named", ""
 
 
 class Controls(widgets.VBox):
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, state: DashboardState) -> None:
+        self.state = state
         gpus = [f"cuda:{index}" for index in range(max(1, torch.cuda.device_count()))]
         self._options: dict[str, Any] = CHOICES | {
             "task": [task.name for task in TASKS],
@@ -68,11 +68,11 @@ class Controls(widgets.VBox):
         }
         #: Each control, under the name of its field.
         self.inputs: dict[str, Any] = {name: Toggles(title=_title(name)) for name in self._options}
-        cores = max(psutil.cpu_count() or 1, lab.wanted.setup.threads)
+        cores = max(psutil.cpu_count() or 1, state.wanted.setup.threads)
         self.inputs |= {
             "workload": widgets.Dropdown(),
             "hub": widgets.Text(placeholder="distilbert/distilgpt2", continuous_update=False),
-            "batch": widgets.BoundedIntText(min=1, max=max(MAX_BATCH, lab.wanted.setup.batch or 1)),
+            "batch": widgets.BoundedIntText(min=1, max=max(MAX_BATCH, state.wanted.setup.batch or 1)),
             "threads": widgets.BoundedIntText(min=1, max=cores),
             "keep_fp32": widgets.Text(continuous_update=False),
             "skip_passes": widgets.SelectMultiple(options=PASS_NAMES, rows=4),
@@ -103,31 +103,31 @@ class Controls(widgets.VBox):
         with self._lock:
             if self._syncing:
                 return
-        lab, wanted = self.lab, self.lab.wanted
+        state, wanted = self.state, self.state.wanted
         self._showing = None
         if name == "hub" and (text := value.strip()):
             known = text.lower() in SAMPLES or text.startswith("hf:") or Path(text).expanduser().is_dir()
             name, value = "workload", ("named", text if known else f"hf:{text}")
         if name == "hub" or value == _HUB:
             self._boxes["hub"].layout.display = None
-            self._showing = self._state()
-            lab.cancel()
-            lab.changed()
+            self._showing = self._shown_state()
+            state.cancel()
+            state.changed()
         elif name == "workload":
-            lab.choose(self._switched(*value))
+            state.choose(self._switched(*value))
         elif name == "keep_fp32":
-            lab.choose(wanted.with_value(name, [path.strip() for path in value.split(",") if path.strip()]))
+            state.choose(wanted.with_value(name, [path.strip() for path in value.split(",") if path.strip()]))
         else:
-            lab.choose(wanted.with_value(name, value.strip() or "inductor" if name == "backend" else value))
+            state.choose(wanted.with_value(name, value.strip() or "inductor" if name == "backend" else value))
 
     def _switched(self, origin: str, name: str) -> Choice:
         """Another workload, at its own batch size. Module paths do not carry over."""
-        lab, before = self.lab, self.lab.wanted.setup
+        state, before = self.state, self.state.wanted.setup
         if origin == "saved":
             return next(
-                c for c in reversed(lab.history) if (c.setup.origin, c.setup.workload) == (origin, name)
+                c for c in reversed(state.history) if (c.setup.origin, c.setup.workload) == (origin, name)
             )
-        own = lab.own if origin == "own" else None
+        own = state.own if origin == "own" else None
         setup = replace(
             before, workload=name, origin=origin, batch=own.batch_size if own else default_batch(name)
         )
@@ -135,21 +135,21 @@ class Controls(widgets.VBox):
             setup = replace(setup, device="cpu", threads=Settings().default_threads())
         if own and get_task(setup.task).why_unsuitable(own):
             setup = replace(setup, task=Settings.task)
-        return Choice(setup, replace(lab.wanted.recipe, keep_fp32=()))
+        return Choice(setup, replace(state.wanted.recipe, keep_fp32=()))
 
-    def _state(self) -> object:
-        lab = self.lab
-        workload = lab.workload
+    def _shown_state(self) -> object:
+        state = self.state
+        workload = state.workload
         unsuitable = [workload and task.why_unsuitable(workload) for task in TASKS]
-        return lab.choice, frozenset(list(lab.studies)), unsuitable
+        return state.choice, frozenset(list(state.studies)), unsuitable
 
     def refresh(self) -> None:
-        """Show the lab's choice. A control that the user is changing is left alone unless that choice is new."""
+        """Show the current choice. A control that the user is changing is left alone unless that choice is new."""
         with self._lock:
-            state, choice = self._state(), self.lab.choice
-            before, self._showing, self._syncing = self._showing, state, True
+            latest, choice = self._shown_state(), self.state.choice
+            before, self._showing, self._syncing = self._showing, latest, True
             try:
-                if before != state:
+                if before != latest:
                     self._describe(choice)
                 if not isinstance(before, tuple) or before[0] != choice:
                     self._set_values(choice)
@@ -164,7 +164,7 @@ class Controls(widgets.VBox):
                     value,
                     {True: "on", False: "off"}.get(value, value),
                     get_task(value).about if name == "task" else _HELP.get(value, "A CUDA GPU."),
-                    why_idle(name, choice) or why_disabled(name, value, choice, self.lab.workload),
+                    why_idle(name, choice) or why_disabled(name, value, choice, self.state.workload),
                 )
                 for value in values
             ]
@@ -180,8 +180,8 @@ class Controls(widgets.VBox):
             )
         for name in ("update", "loss_scaling"):
             self._boxes[name].layout.display = None if choice.task.trains else "none"
-        setups: list[Setup] = [*(run.setup for run in self.lab.history), setup]
-        keys = [("own", self.lab.own.name)] if self.lab.own else []
+        setups: list[Setup] = [*(run.setup for run in self.state.history), setup]
+        keys = [("own", self.state.own.name)] if self.state.own else []
         keys += [*(("named", name) for name in SAMPLES), *((one.origin, one.workload) for one in setups)]
         options = (*((key[1], key) for key in dict.fromkeys(keys)), ("a hub model or a folder…", _HUB))
         if options != (menu := self.inputs["workload"]).options:

@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from bf16lab import formats
-from bf16lab.core.messages import as_html_table
+from bf16lab.core.display import as_html_table
 from bf16lab.widgets import parts
 
 

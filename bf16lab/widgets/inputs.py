@@ -36,4 +36,5 @@ class Panel(anywidget.AnyWidget):
 def button(text: str, action: str, argument: object = "", *, pressed: bool = False) -> str:
     """The action "copy" is done by the page: it puts the argument on the clipboard."""
     data = f'data-action="{action}" data-argument="{escape(str(argument))}"'
-    return f'<button class="bf16lab-button{" bf16lab-on" * pressed}" {data}>{escape(text)}</button>'
+    style = "bf16lab-button bf16lab-on" if pressed else "bf16lab-button"
+    return f'<button class="{style}" {data}>{escape(text)}</button>'

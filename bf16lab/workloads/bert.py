@@ -6,10 +6,10 @@ import zlib
 import torch
 from transformers import BertConfig, BertForMaskedLM
 
-from bf16lab.workloads import hub, tasks
-from bf16lab.workloads.catalog import Request
+from bf16lab.workloads import hub, objectives
 from bf16lab.workloads.data.text import masked_batches, sequence_length, token_rows
 from bf16lab.workloads.download import fetch
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.workload import Workload
 
 #: Layers, width, and the checkpoint of that size.
@@ -20,28 +20,28 @@ SIZES = {
 _MASK, _FIRST_WORD = 103, 1000
 
 
-def load(request: Request) -> Workload:
-    layers, width, checkpoint = SIZES[request.name]
-    if request.pretrained:
-        return hub.load_transformer(request, fetch(checkpoint), BertForMaskedLM)
-    request.refuse("table_rows")
+def load(options: LoadOptions) -> Workload:
+    layers, width, checkpoint = SIZES[options.name]
+    if options.pretrained:
+        return hub.load_transformer(options, fetch(checkpoint), BertForMaskedLM)
+    options.refuse("table_rows")
     config = BertConfig(
         num_hidden_layers=layers,
         hidden_size=width,
         num_attention_heads=width // 64,
         intermediate_size=4 * width,
     )
-    length = sequence_length(request, config.max_position_embeddings)
+    length = sequence_length(options, config.max_position_embeddings)
 
     def hashed_words(text: str) -> list[int]:
         """Random weights need no real vocabulary, only that a word always gets the same id."""
         words = re.findall(r"\w+|\S", text.lower())
         return [_FIRST_WORD + zlib.crc32(word.encode()) % (config.vocab_size - _FIRST_WORD) for word in words]
 
-    if request.data:
-        rows = token_rows(request, hashed_words, length)
+    if options.data:
+        rows = token_rows(options, hashed_words, length)
     else:
-        rows = torch.randint(_FIRST_WORD, config.vocab_size, (request.batches, request.batch, length))
+        rows = torch.randint(_FIRST_WORD, config.vocab_size, (options.batches, options.batch, length))
     with torch.device("meta"):
         model = BertForMaskedLM(config)
     # transformers' own initialization draws every weight twice, which is most of the loading time.
@@ -53,7 +53,7 @@ def load(request: Request) -> Workload:
     return Workload.of(
         model,
         masked_batches(rows, _MASK),
-        loss=tasks.cross_entropy,
+        loss=objectives.cross_entropy,
         random_weights=True,
-        random_inputs=not request.data,
+        random_inputs=not options.data,
     )

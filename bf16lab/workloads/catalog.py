@@ -1,4 +1,4 @@
-"""The samples by name. To add one, write a function from a `Request` to a `Workload` and list it here."""
+"""The samples by name. To add one, write a function from `LoadOptions` to a `Workload` and list it here."""
 
 import os
 from dataclasses import dataclass, replace
@@ -11,27 +11,9 @@ from bf16lab.core.messages import require_count, unknown
 from bf16lab.core.modes import Autocast, Float32Math
 from bf16lab.core.openmp import FullTeams
 from bf16lab.hardware.limits import require_room
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.seeding import PrivateGenerator
 from bf16lab.workloads.workload import Workload
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `load_workload`, checked and with the sample's defaults filled in."""
-
-    name: str
-    batch: int
-    batches: int
-    data: Path | None
-    pretrained: bool
-    length: int | None
-    table_rows: int | None
-
-    def refuse(self, *options: str) -> None:
-        """An option that a workload cannot honour is an error, never ignored."""
-        for option in options:
-            if getattr(self, option):
-                raise ValueError(f"{option}= does not apply to {self.name}.")
 
 
 @dataclass(frozen=True)
@@ -96,8 +78,8 @@ def load_workload(
             f"For a hub model, write 'hf:{name if '/' in name else 'OWNER/NAME'}'; or give a folder."
         )
         raise error
-    request = Request(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
-    require_room(request.batch, batches * sample.size)
+    options = LoadOptions(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
+    require_room(options.batch, batches * sample.size)
     load = import_module(f"bf16lab.workloads.{sample.module}").load
     with (
         torch.inference_mode(False),
@@ -108,5 +90,5 @@ def load_workload(
         torch.device("cpu"),
         PrivateGenerator(seed),
     ):
-        workload: Workload = load(request)
+        workload: Workload = load(options)
     return replace(workload, model=workload.model.eval(), name=name)

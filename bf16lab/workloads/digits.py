@@ -7,9 +7,9 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from bf16lab.workloads import tasks
+from bf16lab.workloads import objectives
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.workload import Workload
 
 
@@ -46,15 +46,15 @@ def _train(model: nn.Module, images: Tensor, labels: Tensor, epochs: int = 4) ->
         for rows in torch.randperm(len(images)).split(64):
             with torch.enable_grad():
                 gradients = torch.autograd.grad(
-                    tasks.cross_entropy(model(images[rows]), labels[rows]), weights
+                    objectives.cross_entropy(model(images[rows]), labels[rows]), weights
                 )
             for weight, velocity, gradient in zip(weights, velocities, gradients, strict=True):
                 weight.sub_(velocity.mul_(0.9).add_(gradient), alpha=0.03 * (1 - epoch / epochs))
 
 
-def load(request: Request) -> Workload:
+def load(options: LoadOptions) -> Workload:
     """Every full batch of the held-out images is scored, since they cost next to nothing."""
-    request.refuse("data", "length", "table_rows")
+    options.refuse("data", "length", "table_rows")
     training, held_out = split()
     model = network()
     untrained = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -62,11 +62,11 @@ def load(request: Request) -> Workload:
     shuffled = torch.randperm(len(training[0]))
     return Workload.of(
         model,
-        _batches(*held_out, request.batch),
-        loss=tasks.cross_entropy,
-        metric=tasks.accuracy,
+        _batches(*held_out, options.batch),
+        loss=objectives.cross_entropy,
+        metric=objectives.accuracy,
         optimizer=partial(torch.optim.SGD, lr=0.02, momentum=0.9),
-        train_batches=_batches(training[0][shuffled], training[1][shuffled], request.batch),
+        train_batches=_batches(training[0][shuffled], training[1][shuffled], options.batch),
         initial_weights=untrained,
     )
 

@@ -5,10 +5,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from bf16lab.workloads import tasks
+from bf16lab.workloads import objectives
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.criteo import COUNTS, TABLES, read_criteo
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.workload import Workload
 
 WIDTH = 128
@@ -58,22 +58,26 @@ class DLRM(nn.Module):
         return self.top(self.interaction(self.bottom(dense), embeddings)).squeeze(1)  # type: ignore[no-any-return]
 
 
-def load(request: Request) -> Workload:
-    request.refuse("pretrained", "length")
-    table_rows = request.table_rows or 100_000
-    wanted = request.batch * request.batches
-    if request.data:
-        counts, ids, clicks = read_criteo(request.data, wanted)
-        if len(ids) < request.batch:
-            raise ValueError(f"{request.data} has {len(ids)} rows, too few for batch={request.batch}.")
+def load(options: LoadOptions) -> Workload:
+    options.refuse("pretrained", "length")
+    table_rows = options.table_rows or 100_000
+    wanted = options.batch * options.batches
+    if options.data:
+        counts, ids, clicks = read_criteo(options.data, wanted)
+        if len(ids) < options.batch:
+            raise ValueError(f"{options.data} has {len(ids)} rows, too few for batch={options.batch}.")
         dense, ids = counts.clamp(min=0).log1p(), ids % table_rows
     else:
         dense, ids = torch.rand(wanted, COUNTS) * 2, torch.randint(table_rows, (wanted, TABLES))
         clicks = (torch.rand(wanted) < 0.25).float()
-    rows = torch.arange(len(ids) // request.batch * request.batch).split(request.batch)
+    rows = torch.arange(len(ids) // options.batch * options.batch).split(options.batch)
     batches = [
         Batch((dense[part], ids[part]), target=None if clicks is None else clicks[part]) for part in rows
     ]
     return Workload.of(
-        DLRM(table_rows), batches, loss=tasks.click_loss, random_weights=True, random_inputs=not request.data
+        DLRM(table_rows),
+        batches,
+        loss=objectives.click_loss,
+        random_weights=True,
+        random_inputs=not options.data,
     )

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from bf16lab.workloads import tasks
+from bf16lab.workloads import objectives
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.text import read_text
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.workload import Workload
 
 _WIDTH, _HEADS, _LAYERS, _LENGTH = 64, 4, 2, 32
@@ -48,25 +48,25 @@ class TinyGPT(nn.Module):
         return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
 
 
-def load(request: Request) -> Workload:
-    request.refuse("pretrained", "table_rows")
-    length = request.length or _LENGTH
-    text = " ".join(read_text(request.data, _CHARACTERS).split()).encode()
-    count = len(text) // (request.batch * (length + 1))
-    if count <= request.batches:
+def load(options: LoadOptions) -> Workload:
+    options.refuse("pretrained", "table_rows")
+    length = options.length or _LENGTH
+    text = " ".join(read_text(options.data, _CHARACTERS).split()).encode()
+    count = len(text) // (options.batch * (length + 1))
+    if count <= options.batches:
         raise ValueError(
-            f"{request.data or 'The built-in text'} makes {count} batches of {request.batch} x {length} bytes: too "
-            f"few to test on {request.batches} and train on more. Lower batch or length, or give more text."
+            f"{options.data or 'The built-in text'} makes {count} batches of {options.batch} x {length} bytes: too "
+            f"few to test on {options.batches} and train on more. Lower batch or length, or give more text."
         )
-    rows = torch.tensor(list(text[: count * request.batch * (length + 1)])).view(-1, length + 1)
-    parts = rows[torch.randperm(len(rows))].split(request.batch)[:1000]
+    rows = torch.tensor(list(text[: count * options.batch * (length + 1)])).view(-1, length + 1)
+    parts = rows[torch.randperm(len(rows))].split(options.batch)[:1000]
     batches = [Batch((part[:, :-1].clone(),), target=part[:, 1:].clone()) for part in parts]
     return Workload.of(
         TinyGPT(length),
-        batches[: request.batches],
-        train_batches=batches[request.batches :],
+        batches[: options.batches],
+        train_batches=batches[options.batches :],
         optimizer=partial(torch.optim.SGD, lr=0.5, momentum=0.9),
-        loss=tasks.cross_entropy,
-        metric=tasks.perplexity,
+        loss=objectives.cross_entropy,
+        metric=objectives.perplexity,
         random_weights=True,
     )

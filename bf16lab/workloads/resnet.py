@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from bf16lab.core.messages import unknown
-from bf16lab.workloads import tasks
+from bf16lab.workloads import objectives
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.images import centre_crop, image_batches
 from bf16lab.workloads.download import fetch
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.workload import Workload
 
 
@@ -118,16 +118,16 @@ def _randomize(model: ResNet) -> None:
             block.get_parameter(f"bn{block.depth}.weight").mul_(0.15)
 
 
-def load(request: Request) -> Workload:
-    if request.pretrained:
-        return load_checkpoint(request, fetch(CHECKPOINTS[request.name]))
-    request.refuse("length", "table_rows")
-    model = ResNet(SHAPES.get(request.name) or SHAPES[f"{request.name}_32x4d"])
+def load(options: LoadOptions) -> Workload:
+    if options.pretrained:
+        return load_checkpoint(options, fetch(CHECKPOINTS[options.name]))
+    options.refuse("length", "table_rows")
+    model = ResNet(SHAPES.get(options.name) or SHAPES[f"{options.name}_32x4d"])
     _randomize(model)
-    if request.data:
-        batches, notes = image_batches(request, centre_crop, classes=1000)
+    if options.data:
+        batches, notes = image_batches(options, centre_crop, classes=1000)
     else:
-        shape = request.batches, request.batch
+        shape = options.batches, options.batch
         batches = [
             Batch((torch.randn(shape[1], 3, 224, 224),), target=labels)
             for labels in torch.randint(1000, shape)
@@ -136,18 +136,18 @@ def load(request: Request) -> Workload:
     return Workload.of(
         model,
         batches,
-        loss=tasks.cross_entropy,
+        loss=objectives.cross_entropy,
         random_weights=True,
-        random_inputs=not request.data,
+        random_inputs=not options.data,
         notes=notes,
     )
 
 
-def load_checkpoint(request: Request, folder: Path) -> Workload:
+def load_checkpoint(options: LoadOptions, folder: Path) -> Workload:
     """A checkpoint as timm publishes it: config.json and model.safetensors."""
     from safetensors.torch import load_file
 
-    request.refuse("length", "table_rows")
+    options.refuse("length", "table_rows")
     config: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if config["architecture"] not in SHAPES:
         error = unknown("timm architecture", config["architecture"], SHAPES)
@@ -160,5 +160,5 @@ def load_checkpoint(request: Request, folder: Path) -> Workload:
     crop = partial(
         centre_crop, size=card["input_size"][-1], share=card["crop_pct"], mean=card["mean"], std=card["std"]
     )
-    batches, notes = image_batches(request, crop, classes=config["num_classes"])
-    return Workload.of(model, batches, loss=tasks.cross_entropy, metric=tasks.accuracy, notes=notes)
+    batches, notes = image_batches(options, crop, classes=config["num_classes"])
+    return Workload.of(model, batches, loss=objectives.cross_entropy, metric=objectives.accuracy, notes=notes)

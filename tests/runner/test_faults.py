@@ -23,7 +23,7 @@ from bf16lab.core.errors import TooLargeError
 from bf16lab.hardware import limits
 from bf16lab.measure.fit import require_fit
 from bf16lab.runner import client
-from bf16lab.widgets import lab
+from bf16lab.widgets import state
 
 QUICK = {"time_limit": 0.02, "tables": ()}
 
@@ -139,8 +139,8 @@ def test_an_unreachable_hub_says_so(tmp_path):
 
 
 def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
-    monkeypatch.setattr(lab, "_TIME_LIMIT", 0.001)
-    monkeypatch.setattr(lab, "_PAUSE_S", 0)
+    monkeypatch.setattr(state, "_TIME_LIMIT", 0.001)
+    monkeypatch.setattr(state, "_PAUSE_S", 0)
     model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 8)).eval()
     board, used = Dashboard(Workload(model, torch.randn(2, 1024))), []
     choices = list(
@@ -150,7 +150,7 @@ def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
         for name, value in zip(("fusion", "casting", "layout", "keep_fp32"), choice, strict=True):
             board.controls.inputs[name].value = value
         if round_ % 3 == 0:
-            board._lab.choose(board._lab.wanted, again=True)
+            board._state.choose(board._state.wanted, again=True)
         board.wait(120)
         used.append(
             sum(psutil.Process(pid).memory_info().rss for pid in (None, client._Shared.worker.process.pid))

@@ -9,7 +9,7 @@ import torch
 from helpers import BF16, cnn, images
 
 from bf16lab import Dashboard, Recipe, Study, Workload
-from bf16lab.widgets import lab
+from bf16lab.widgets import state
 
 NAME = "<i>mine</i>"
 
@@ -22,7 +22,7 @@ def workload():
 
 @pytest.fixture
 def board(workload, monkeypatch):
-    monkeypatch.setattr(lab, "_TIME_LIMIT", 0.05)
+    monkeypatch.setattr(state, "_TIME_LIMIT", 0.05)
     dashboard = Dashboard(workload, BF16)
     dashboard.wait(120)
     yield dashboard
@@ -45,7 +45,7 @@ def refusals(board, name):
 
 
 def test_quick_toggling_measures_the_last_choice_and_shows_nothing_stale(board):
-    with board._lab._lock:  # So that no result can arrive between the toggles.
+    with board._state._lock:  # So that no result can arrive between the toggles.
         for fusion in ("compile", "graph", "fold"):
             board.controls.inputs["fusion"].value = fusion
             assert "95%" not in board._verdict.value
@@ -107,7 +107,7 @@ def test_runs_of_a_model_that_has_changed_since_are_set_apart(board, workload):
     before = board.study
     workload.model.head.weight.data.mul_(2)
     assert choose(board, fusion="fold").labels == ["fp32", "bf16 fold"]
-    assert before in board._lab.studies.values()
+    assert before in board._state.studies.values()
     assert "before it changed" in board._history.value
 
 
@@ -128,15 +128,15 @@ def test_the_buttons_of_tune_sweep_and_convergence(board):
 
 
 def test_save_asks_before_it_replaces_and_the_study_opens_again(board, tmp_path):
-    shelf, path, study = board._shelf, tmp_path / "a.json", board.study
+    files, path, study = board._files, tmp_path / "a.json", board.study
     path.write_text("precious")
-    shelf.path.value = str(path)
-    shelf.buttons["Open study"].click()
-    assert "not a study" in shelf.message.value
-    shelf.buttons["Save study"].click()
+    files.path.value = str(path)
+    files.buttons["Open study"].click()
+    assert "not a study" in files.message.value
+    files.buttons["Save study"].click()
     assert path.read_text() == "precious"
     for action in ("Save study", "Write report", "Open study"):
-        shelf.buttons[action].click()
+        files.buttons[action].click()
     assert board.study is not study
     assert board.study.summary.equals(study.summary)
     assert path.with_suffix(".html").exists()
@@ -148,7 +148,7 @@ def test_save_asks_before_it_replaces_and_the_study_opens_again(board, tmp_path)
 def test_the_saved_studies_can_be_explored(path):
     board = Dashboard(Study.load(path))
     assert all(figures(board, view)[0]["data"] for view in ("Speedup", "Ops", "Modules"))
-    assert board._lab.idle.is_set()
+    assert board._state.idle.is_set()
 
 
 def test_cancel_leaves_no_run(board, workload):

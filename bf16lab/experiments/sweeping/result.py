@@ -9,18 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab.core.messages import (
-    as_columns,
-    as_html_card,
-    as_html_table,
-    bullets,
-    counted,
-    figure,
-    filled_columns,
-    interval,
-)
+from bf16lab.core.display import Card, Displayed, filled_columns
+from bf16lab.core.messages import counted, figure, interval
 from bf16lab.core.recipe import Recipe
-from bf16lab.study import Study, files, schema
+from bf16lab.experiments.study import Study
+from bf16lab.study import files, schema
 
 _FORMAT, _VERSION = "bf16lab-sweep", 1
 _COLUMNS = (
@@ -81,7 +74,7 @@ class Point:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Sweep:
+class Sweep(Displayed):
     name: str
     recipes: list[Recipe]
     points: list[Point]
@@ -119,10 +112,8 @@ class Sweep:
             sizes = self.summary[self.summary["recipe"] == recipe.label].dropna(subset="speedup")["batch"]
             if recipe.precision == "fp32" or sizes.empty:
                 continue
-            start, rival = (
-                self.pays_from(recipe),
-                "FP32" + " on the same kernels" * (in_fp32(recipe) in self.recipes),
-            )
+            start = self.pays_from(recipe)
+            rival = "FP32 on the same kernels" if in_fp32(recipe) in self.recipes else "FP32"
             if start is None:
                 yield f"At batch {sizes.max()}, {recipe.label} is not clearly ahead of {rival}."
             else:
@@ -176,36 +167,16 @@ class Sweep:
                 document["name"], [Recipe(**r) for r in document["recipes"]], points, document["identity"]
             )
 
-    def _cells(self) -> list[list[str]]:
+    def _card(self) -> Card:
         remote = any(point.host for point in self.points)
-        rows = [
-            [
-                "setting",
-                "threads",
-                "machine",
-                "recipe",
-                "samples/s",
-                "speedup",
-                "interval",
-                "ms",
-                "p99 ms",
-                "MB",
-            ]
-        ]
+        rows = [["setting", "threads", "machine", "recipe", "samples/s", "speedup", "interval"]]
+        rows[0] += ["ms", "p99 ms", "MB"]
         for row in self.summary.dropna(subset="speedup").to_dict("records"):
-            bounds = interval(row["speedup_low"], row["speedup_high"]) * (row["recipe"] != Recipe().label)
-            where = (
-                row["setting"],
-                f"{row['threads']:.0f}" * (not self._only_batches),
-                row["machine"] * remote,
-            )
+            is_baseline = row["recipe"] == Recipe().label
+            bounds = "" if is_baseline else interval(row["speedup_low"], row["speedup_high"])
+            threads = "" if self._only_batches else f"{row['threads']:.0f}"
+            where = row["setting"], threads, row["machine"] if remote else ""
             speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", bounds
             rest = (figure(row.get(name, float("nan"))) for name in ("median_ms", "p99_ms", "memory_mb"))
             rows.append([*where, row["recipe"], *speed, *rest])
-        return filled_columns(rows)
-
-    def __repr__(self) -> str:
-        return "\n".join([self.name, *as_columns(self._cells()), *(f"* {text}" for text in self.findings)])
-
-    def _repr_html_(self) -> str:
-        return as_html_card(self.name, as_html_table(self._cells()), bullets(self.findings))
+        return Card(self.name, filled_columns(rows), self.findings)

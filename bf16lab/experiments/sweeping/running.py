@@ -19,10 +19,10 @@ from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
 from bf16lab.experiments import executors
 from bf16lab.experiments.job import Job
+from bf16lab.experiments.study import Study
 from bf16lab.experiments.sweeping.result import Point, Setting, Sweep, in_fp32
 from bf16lab.hardware.topology import Topology
 from bf16lab.runner import Settings, require_workload, transport
-from bf16lab.study import Study
 from bf16lab.tasks import get_task
 from bf16lab.workloads import Workload, load_workload
 from bf16lab.workloads.catalog import default_batch

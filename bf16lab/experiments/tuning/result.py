@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from bf16lab.core.messages import as_columns, as_html_card, as_html_table, bullets, figure
+from bf16lab.core.display import Card, Displayed
+from bf16lab.core.messages import figure
 from bf16lab.core.recipe import Recipe
-from bf16lab.study import Study
+from bf16lab.experiments.study import Study
 from bf16lab.study.records import coverage
 
 
@@ -37,7 +38,7 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Tuning:
+class Tuning(Displayed):
     """The result of `tune`."""
 
     recipe: Recipe
@@ -100,7 +101,7 @@ class Tuning:
 
         return plots.tradeoff(self.tried, self.budget, self.metric)
 
-    def _parts(self) -> tuple[str, list[list[str]]]:
+    def _card(self) -> Card:
         caveat = self.tried.loc[self.tried["chosen"], "caveat"].iloc[0]
         budget = f"budget {self.budget:g}, on {caveat}" if caveat else f"budget {self.budget:g}"
         title = f"{self.recipe.label}: {self.speedup:.2f}x, {self.metric} {self.error:.2g} ({budget})"
@@ -114,15 +115,10 @@ class Tuning:
                 verdict = f"{verdict} on {part}".strip()
             numbers = (figure(row.speedup), figure(row.error, 2), figure(row.held_out_error, 2))
             rows.append([row.recipe, *numbers, "failed" if math.isnan(row.error) else verdict])
-        return title, rows
+        return Card(title, rows, notes=self.notes, faint_notes=False)
 
     def __repr__(self) -> str:
-        title, rows = self._parts()
-        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in self.notes), "", self.code])
-
-    def as_html(self) -> str:
-        title, rows = self._parts()
-        return as_html_card(title, as_html_table(rows), bullets(self.notes))
+        return f"{super().__repr__()}\n\n{self.code}"
 
     def _repr_html_(self) -> str:
         return f"{self.as_html()}<pre>{escape(self.code)}</pre>"

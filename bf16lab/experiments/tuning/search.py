@@ -15,10 +15,11 @@ from bf16lab.core.messages import listing, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, CHOICES, Recipe
 from bf16lab.experiments.job import measured, start_study
+from bf16lab.experiments.study import Study
 from bf16lab.experiments.tuning.result import Score, Tuning
 from bf16lab.metrics import METRICS, Metric
 from bf16lab.runner import Session, Settings
-from bf16lab.study import Study, Trial
+from bf16lab.study import Trial
 from bf16lab.study.records import coverage
 from bf16lab.tasks.requests import MeasureSpeed
 from bf16lab.tasks.tuning import CheckBudget, FindCulprits, FindModulesToKeep

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
+from bf16lab.workloads.options import LoadOptions
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff")
 _SPLITS = ("val", "valid", "validation", "test", "train")
@@ -35,21 +35,21 @@ def centre_crop(
 
 
 def image_batches(
-    request: Request,
+    options: LoadOptions,
     prepare: Callable[[Image.Image], Tensor],
     classes: int | None,
     names: Mapping[str, int] | None = None,
 ) -> tuple[list[Batch], list[str]]:
     """Batches, with labels only where the folders determine them, and notes. `names` are the model's labels."""
-    wanted = request.batch * request.batches
+    wanted = options.batch * options.batches
     labels: list[int] = []
-    if request.data is None:
+    if options.data is None:
         pixels = [prepare(image) for image in islice(_photo_crops(), wanted)]
         notes = ["The inputs are crops of scikit-learn's two sample photos."]
     else:
-        folders, files = _choose(request.data, wanted)
-        if len(files) < request.batch:
-            raise ValueError(f"{request.data} has {len(files)} images, too few for batch={request.batch}.")
+        folders, files = _choose(options.data, wanted)
+        if len(files) < options.batch:
+            raise ValueError(f"{options.data} has {len(files)} images, too few for batch={options.batch}.")
         pixels = [prepare(_open(path)) for _, path in files]
         notes = []
         known = {_plain(name): index for name, index in (names or {}).items()}
@@ -67,8 +67,8 @@ def image_batches(
         elif folders and classes:
             notes = [f"No accuracy: the {len(folders)} subfolders do not name the model's {classes} classes."]
     batches = []
-    for start in range(0, len(pixels) - request.batch + 1, request.batch):
-        part = slice(start, start + request.batch)
+    for start in range(0, len(pixels) - options.batch + 1, options.batch):
+        part = slice(start, start + options.batch)
         if len({image.shape for image in pixels[part]}) > 1:
             raise ValueError("This model keeps each image's proportions, and they differ. Use batch=1.")
         batches.append(

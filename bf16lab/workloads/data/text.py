@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from bf16lab.workloads.batch import Batch
-from bf16lab.workloads.catalog import Request
-from bf16lab.workloads.tasks import IGNORED
+from bf16lab.workloads.objectives import IGNORED
+from bf16lab.workloads.options import LoadOptions
 
 
-def sequence_length(request: Request, limit: int) -> int:
-    length = request.length or min(128, limit)
+def sequence_length(options: LoadOptions, limit: int) -> int:
+    length = options.length or min(128, limit)
     if not 4 <= length <= limit:
-        raise ValueError(f"length must be from 4 to {limit} for {request.name}, not {length}.")
+        raise ValueError(f"length must be from 4 to {limit} for {options.name}, not {length}.")
     return length
 
 
@@ -38,7 +38,7 @@ def read_text(path: Path | None, characters: int) -> str:
 
 
 def token_rows(
-    request: Request,
+    options: LoadOptions,
     encode: Callable[[str], list[int]],
     length: int,
     frame: tuple[Sequence[int], Sequence[int]] = ((), ()),
@@ -46,24 +46,24 @@ def token_rows(
     """Token ids as (batches, batch, length). `frame` is the special tokens before and after each sequence."""
     before, after = (torch.tensor(ids, dtype=torch.int64) for ids in frame)
     step = length - len(before) - len(after)
-    wanted = request.batches * request.batch * step
+    wanted = options.batches * options.batch * step
     characters = 8 * wanted
     while True:
-        text = read_text(request.data, characters)
+        text = read_text(options.data, characters)
         ids = encode("\n".join(filter(None, (" ".join(line.split()) for line in text.splitlines()))))
         # The spare tokens cover a word that the read cut in two.
         if len(ids) >= wanted + 16 or len(text) < characters:
             break
         characters *= 2
-    count = min(len(ids), wanted) // (request.batch * step)
+    count = min(len(ids), wanted) // (options.batch * step)
     if not count:
         raise ValueError(
-            f"{request.data or 'The built-in text'} has {len(ids)} tokens, and batch={request.batch} "
-            f"with length={length} needs {request.batch * step}. Lower one of them, or give more text."
+            f"{options.data or 'The built-in text'} has {len(ids)} tokens, and batch={options.batch} "
+            f"with length={length} needs {options.batch * step}. Lower one of them, or give more text."
         )
-    rows = torch.tensor(ids[: count * request.batch * step]).view(count, request.batch, step)
+    rows = torch.tensor(ids[: count * options.batch * step]).view(count, options.batch, step)
     return torch.cat(
-        [before.expand(count, request.batch, -1), rows, after.expand(count, request.batch, -1)], -1
+        [before.expand(count, options.batch, -1), rows, after.expand(count, options.batch, -1)], -1
     )
 
 

@@ -1,4 +1,4 @@
-"""The result of a comparison."""
+"""What a comparison measured, as tables and as a file."""
 
 import json
 import os
@@ -7,21 +7,20 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pandas as pd
 
 from bf16lab.core.messages import unknown
 from bf16lab.core.recipe import Recipe
 from bf16lab.hardware import Machine
-from bf16lab.study import display, files, tables, waterfall
-from bf16lab.study.findings import fastest, findings
+from bf16lab.study import files, tables, waterfall
 from bf16lab.study.records import Trial, WorkloadInfo
 from bf16lab.tasks import Task, get_task
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Study:
+class Measurements:
     """Raw samples, the workload and the machine. Each table is derived from them on first use."""
 
     workload: WorkloadInfo
@@ -94,10 +93,6 @@ class Study:
         """The steps of the standard ladder that this study holds, each with its gain."""
         return waterfall.waterfall(self.summary)
 
-    @cached_property
-    def findings(self) -> list[str]:
-        return findings(self)
-
     def line_up(self, *recipes: Recipe | str, by: Literal["module", "kind"] = "module") -> pd.DataFrame:
         """Milliseconds side by side, by module or by kind of work, for the given recipes or all."""
         if by not in ("module", "kind"):
@@ -110,18 +105,6 @@ class Study:
         if label not in self.labels:
             raise unknown("recipe", label, self.labels)
         return label
-
-    def report(self, path: str | os.PathLike[str] | None = None, recipe: Recipe | str | None = None) -> Path:
-        """Write one HTML file that opens offline. Its verdict and plots are for `recipe`, by default the fastest.
-
-        With no path it is a new file in the current folder.
-        """
-        from bf16lab.plots.report import page  # Here, so that a study does not load plotly.
-
-        label = self._label(recipe or fastest(self))
-        if self._trials[label].status == "failed":
-            raise ValueError(f"{label} failed, so there is no verdict on it. Choose another recipe.")
-        return files.write_atomically(path or files.unused_name("bf16lab-report", ".html"), page(self, label))
 
     def export_trace(self, path: str | os.PathLike[str]) -> Path:
         """Write one call of each recipe in the Trace Event format, which Perfetto opens."""
@@ -139,14 +122,14 @@ class Study:
         return files.as_document(self.created, self.workload, self.machine, self.trials)
 
     @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Study":
+    def from_document(cls, document: dict[str, Any]) -> Self:
         return cls(**files.from_document(document))
 
     def to_json(self) -> str:
         return files.encode(self.document())
 
     @classmethod
-    def from_json(cls, text: str | bytes, origin: object = "The text") -> "Study":
+    def from_json(cls, text: str | bytes, origin: object = "The text") -> Self:
         with files.opened(text, origin, files.FORMAT, files.VERSION) as document:
             return cls.from_document(document)
 
@@ -154,11 +137,5 @@ class Study:
         return files.write_atomically(path, self.to_json())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Study":
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         return cls.from_json(files.read(path), path)
-
-    def __repr__(self) -> str:
-        return display.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self)

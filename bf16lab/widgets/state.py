@@ -11,10 +11,11 @@ from bf16lab.core.messages import explain
 from bf16lab.core.recipe import Recipe
 from bf16lab.experiments.comparison import compare
 from bf16lab.experiments.convergence import converge
+from bf16lab.experiments.study import Study
 from bf16lab.experiments.sweeping import sweep
 from bf16lab.experiments.tuning import tune
 from bf16lab.runner import fingerprint
-from bf16lab.study import Study, Trial
+from bf16lab.study import Trial
 from bf16lab.study.run import Run
 from bf16lab.widgets.choices import Choice, Setup
 from bf16lab.workloads import Workload, load_workload
@@ -26,10 +27,10 @@ _SCORE_LIMIT = 15.0
 #: How long a toggle waits for the next one.
 _PAUSE_S = 0.12
 
-Job = Callable[[threading.Event], None]
+Action = Callable[[threading.Event], None]
 
 
-class Lab:
+class DashboardState:
     """Runs the latest request in a thread, and calls `changed` whenever there is news."""
 
     def __init__(self, wanted: Choice, own: Workload | None, changed: Callable[[], None]) -> None:
@@ -43,12 +44,13 @@ class Lab:
         #: The results of `tune`, `sweep` and `converge`, under the function and what they hold for.
         self.experiments: dict[tuple[object, object], Any] = {}
         self.progress: tuple[float, str] | None = None
-        self.problem = ""
+        #: Why the last action did not finish: a sentence to show, or the user's own cancel.
+        self.problem: str | CancelledError = ""
         self.idle = threading.Event()
         self.idle.set()
         self._lock = threading.RLock()
         self._complete: set[Choice] = set()
-        self._waiting: Job | None = None
+        self._waiting: Action | None = None
         self._cancel = threading.Event()
         self._loaded: tuple[object, Workload] | None = None
         self._fingerprint: str | None = None
@@ -61,13 +63,9 @@ class Lab:
     def workload(self) -> Workload | None:
         """The chosen one, if it is at hand."""
         setup, loaded = self.choice.setup, self._loaded
-        return (
-            self.own
-            if setup.origin == "own"
-            else loaded[1]
-            if loaded and loaded[0] == _subject(setup)
-            else None
-        )
+        if setup.origin == "own":
+            return self.own
+        return loaded[1] if loaded and loaded[0] == _load_key(setup) else None
 
     def run_of(self, choice: Choice, remark: str = "") -> Run | None:
         study = self.studies.get(choice.setup)
@@ -108,7 +106,7 @@ class Lab:
         """The answer becomes the choice."""
         choice = self.choice
 
-        def job(cancel: threading.Event) -> None:
+        def action(cancel: threading.Event) -> None:
             best = tune(
                 self._load(choice.setup, cancel), metric, budget, **self._options(choice.setup, cancel)
             )
@@ -118,12 +116,12 @@ class Lab:
                     self._record(choice.setup, best.study, keep=True)
                     self.wanted = self.choice = Choice(choice.setup, best.recipe)
 
-        self._restart(job)
+        self._restart(action)
 
     def sweep(self, batches: list[int]) -> None:
         choice = self.choice
 
-        def job(cancel: threading.Event) -> None:
+        def action(cancel: threading.Event) -> None:
             workload = self.own if choice.setup.origin == "own" and self.own else choice.setup.workload
             options = self._options(choice.setup, cancel) | self._streamed(sweep, choice)
             sweep(
@@ -136,34 +134,34 @@ class Lab:
                 **options,
             )
 
-        self._restart(job)
+        self._restart(action)
 
     def converge(self) -> None:
         choice = self.choice
-        lossy = [Recipe(precision="bf16", update="plain")] * (choice.recipe.precision == "bf16")
+        recipes = [Recipe(), choice.recipe]
+        if choice.recipe.precision == "bf16":
+            recipes.append(Recipe(precision="bf16", update="plain"))
 
-        def job(cancel: threading.Event) -> None:
+        def action(cancel: threading.Event) -> None:
             options = self._options(choice.setup, cancel) | self._streamed(converge, choice)
-            converge(
-                self._load(choice.setup, cancel), [Recipe(), choice.recipe, *lossy], live=False, **options
-            )
+            converge(self._load(choice.setup, cancel), recipes, live=False, **options)
 
-        self._restart(job)
+        self._restart(action)
 
     def cancel(self) -> None:
         with self._lock:
             self._cancel.set()
             self._waiting = self.progress = None
 
-    def _restart(self, job: Job) -> None:
+    def _restart(self, action: Action) -> None:
         with self._lock:
             self.cancel()
-            self._start(job)
+            self._start(action)
         self.changed()
 
-    def _start(self, job: Job) -> None:
-        """After the job, the choice is measured if it needs to be."""
-        self._waiting, self.progress, self.problem = job, (0.0, "starting"), ""
+    def _start(self, action: Action) -> None:
+        """After the action, the choice is measured if it needs to be."""
+        self._waiting, self.progress, self.problem = action, (0.0, "starting"), ""
         if self.idle.is_set():
             self.idle.clear()
             threading.Thread(target=self._work, daemon=True).start()
@@ -171,14 +169,14 @@ class Lab:
     def _work(self) -> None:
         while True:
             with self._lock:
-                job, self._waiting = self._waiting, None
-                if job is None:
+                action, self._waiting = self._waiting, None
+                if action is None:
                     self.idle.set()
                     return
                 cancel = self._cancel = threading.Event()
             problem = ""
             try:
-                for step in (self._notice_edits, job, self._measure):
+                for step in (self._notice_edits, action, self._measure):
                     if not cancel.wait(_PAUSE_S if step == self._notice_edits else 0):
                         step(cancel)
             except CancelledError:
@@ -209,10 +207,10 @@ class Lab:
     def _load(self, setup: Setup, cancel: threading.Event) -> Workload:
         if setup.origin == "own" and self.own and setup.batch:
             return self.own.with_batch(setup.batch)
-        if self._loaded is None or self._loaded[0] != _subject(setup):
+        if self._loaded is None or self._loaded[0] != _load_key(setup):
             self._options(setup, cancel)["progress"](0.0, f"loading {setup.workload}")
             self._loaded = None
-            self._loaded = _subject(setup), load_workload(setup.workload, batch=setup.batch)
+            self._loaded = _load_key(setup), load_workload(setup.workload, batch=setup.batch)
         return self._loaded[1]
 
     def _notice_edits(self, _: threading.Event) -> None:
@@ -266,12 +264,12 @@ class Lab:
             self.history = list(dict.fromkeys([*self.history, *(Choice(setup, recipe) for recipe in trials)]))
 
 
-def _subject(setup: Setup) -> tuple[str, int | None]:
+def _load_key(setup: Setup) -> tuple[str, int | None]:
     return setup.workload, setup.batch
 
 
 def _scope(kind: object, choice: Choice) -> tuple[object, object]:
     """Tuning holds for any recipe, and a sweep for any batch."""
-    return kind, choice.setup if kind is tune else choice.with_value(
-        "batch", None
-    ) if kind is sweep else choice
+    if kind is tune:
+        return kind, choice.setup
+    return kind, choice.with_value("batch", None) if kind is sweep else choice

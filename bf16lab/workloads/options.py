@@ -1,0 +1,23 @@
+"""What a sample is asked to load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `load_workload`, checked and with the sample's defaults filled in."""
+
+    name: str
+    batch: int
+    batches: int
+    data: Path | None
+    pretrained: bool
+    length: int | None
+    table_rows: int | None
+
+    def refuse(self, *names: str) -> None:
+        """An option that a workload cannot honour is an error, never ignored."""
+        for option in names:
+            if getattr(self, option):
+                raise ValueError(f"{option}= does not apply to {self.name}.")
