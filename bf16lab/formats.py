@@ -14,6 +14,8 @@ from bf16lab.core.messages import unknown
 
 @dataclass(frozen=True)
 class Format:
+    """A floating-point format. `get` finds one by name."""
+
     name: str
     #: The type that stores it. TF32 has none of its own: it is FP32 with its last 13 bits unused.
     storage: Any
@@ -54,11 +56,25 @@ class Format:
         return stored - stored % self.gap(stored)
 
     def gap(self, value: float) -> float:
-        """The distance between the numbers around a finite `value`."""
+        """Find the spacing of the format's numbers at some magnitude.
+
+        Args:
+            value: A finite number.
+
+        Returns:
+            The distance between the numbers around it.
+        """
         return math.ldexp(self.epsilon, math.frexp(max(abs(value), self.smallest_normal))[1] - 1)
 
     def encode(self, value: float) -> int:
-        """The bits of the nearest number, ties to even. Too large a value gives inf, or NaN in E4M3."""
+        """Round a number to the format, with ties to even.
+
+        Args:
+            value: Any number.
+
+        Returns:
+            The bits of the nearest number. Too large a value gives those of inf, or of NaN in E4M3.
+        """
         if math.isfinite(value):
             # One rounding, here: the libraries convert by way of FP32, which rounds twice.
             value = math.copysign(round(value / self.gap(value)) * self.gap(value), value)
@@ -67,6 +83,14 @@ class Format:
         return int(stored.view(f"u{stored.itemsize}")) >> self.unused_bits
 
     def decode(self, pattern: int) -> float:
+        """Read bits as a number of the format.
+
+        Args:
+            pattern: The bits, as a whole number.
+
+        Returns:
+            The number that they stand for.
+        """
         if not 0 <= pattern < 1 << self.bits:
             raise ValueError(
                 f"{self.name.upper()} has {self.bits} bits, and {pattern:#x} does not fit in them."
@@ -76,10 +100,25 @@ class Format:
             return float(raw.view(self.storage))
 
     def round(self, value: float) -> float:
+        """Round a number to the format, with ties to even.
+
+        Args:
+            value: Any number.
+
+        Returns:
+            The number that is stored for it.
+        """
         return self.decode(self.encode(value))
 
     def neighbours(self, value: float) -> tuple[float, float]:
-        """The numbers just below and just above what is stored for `value`. NaN where there is none."""
+        """Find the numbers next to the one that is stored for a value.
+
+        Args:
+            value: Any number.
+
+        Returns:
+            The one below and the one above. NaN where there is none.
+        """
         stored = self.round(value)
         if stored == 0 or math.isnan(stored):
             return (-self.smallest_subnormal, self.smallest_subnormal) if stored == 0 else (stored, stored)
@@ -88,7 +127,14 @@ class Format:
         return (inner, outer) if stored > 0 else (-outer, -inner)
 
     def fields(self, pattern: int) -> str:
-        """The bits as sign, exponent and mantissa."""
+        """Split bits into sign, exponent and mantissa.
+
+        Args:
+            pattern: The bits, as a whole number.
+
+        Returns:
+            Three groups of binary digits, with spaces between them.
+        """
         digits = f"{pattern:0{self.bits}b}"
         return f"{digits[0]} {digits[1 : 1 + self.exponent_bits]} {digits[1 + self.exponent_bits :]}"
 
@@ -107,13 +153,25 @@ FORMATS = {
 
 
 def get(name: str) -> Format:
+    """Find a format by name.
+
+    Args:
+        name: One of `FORMATS`, such as "bf16", in any case.
+
+    Returns:
+        The format.
+    """
     if name.lower() not in FORMATS:
         raise unknown("format", name, FORMATS)
     return FORMATS[name.lower()]
 
 
 def table() -> pd.DataFrame:
-    """Bits, range and precision. `digits` is the decimal digits that the mantissa is worth."""
+    """List the bits, range and precision of each format.
+
+    Returns:
+        A row for each format. `digits` is the decimal digits that the mantissa is worth.
+    """
     columns = [
         "bits",
         "exponent_bits",
@@ -132,7 +190,14 @@ def table() -> pd.DataFrame:
 
 
 def store(value: float) -> pd.DataFrame:
-    """What each format makes of a number: its bits, its value, its neighbours and its relative error."""
+    """Show what each format makes of a number.
+
+    Args:
+        value: Any number.
+
+    Returns:
+        A row for each format: the bits, the stored value, its neighbours and its relative error.
+    """
     rows = []
     for name, entry in FORMATS.items():
         stored = entry.round(value)
@@ -144,7 +209,15 @@ def store(value: float) -> pd.DataFrame:
 
 
 def spacing(smallest: float = 1e-9, largest: float = 1e7) -> pd.DataFrame:
-    """The gap between neighbouring numbers at each power of two that a format holds."""
+    """List the gap between neighbouring numbers across magnitudes.
+
+    Args:
+        smallest: The least magnitude to list.
+        largest: The greatest.
+
+    Returns:
+        A row for each format and each power of two that it holds.
+    """
     powers = [
         2.0**power for power in range(math.ceil(math.log2(smallest)), math.floor(math.log2(largest)) + 1)
     ]
@@ -168,7 +241,16 @@ def _results(exact: float, compute: Any) -> pd.DataFrame:
 
 
 def long_sum(term: float = 1.0, count: int = 3000, start: float = 0.0) -> pd.DataFrame:
-    """Add `term` again and again. The sum stalls once the term is at most half the gap."""
+    """Add a term again and again. The sum stalls once the term is at most half the gap.
+
+    Args:
+        term: What is added each time.
+        count: How often.
+        start: The sum to begin with.
+
+    Returns:
+        A row for each format: its `result`, the `exact` one, and the relative `error`.
+    """
 
     def compute(rounded: Any) -> float:
         total, step = rounded(start), rounded(term)
@@ -182,20 +264,53 @@ def long_sum(term: float = 1.0, count: int = 3000, start: float = 0.0) -> pd.Dat
 
 
 def lost_update(weight: float = 1.0, update: float = 0.001, steps: int = 100) -> pd.DataFrame:
-    """Training without master weights: small updates to a large weight round away."""
+    """Train one weight without a master copy, so that small updates round away.
+
+    Args:
+        weight: The weight to begin with.
+        update: What each step adds.
+        steps: The number of steps.
+
+    Returns:
+        A row for each format: its `result`, the `exact` one, and the relative `error`.
+    """
     return long_sum(update, steps, weight)
 
 
 def cancellation(a: float = 1.01, b: float = 1.0) -> pd.DataFrame:
-    """Subtract two close numbers: their rounding errors are most of what is left."""
+    """Subtract two close numbers: their rounding errors are most of what is left.
+
+    Args:
+        a: The number to subtract from.
+        b: The number to subtract.
+
+    Returns:
+        A row for each format: its `result`, the `exact` one, and the relative `error`.
+    """
     return _results(a - b, lambda rounded: rounded(rounded(a) - rounded(b)))
 
 
 def overflow(a: float = 256.0, b: float = 256.0) -> pd.DataFrame:
-    """Multiply past 65,504, FP16's largest number."""
+    """Multiply past 65,504, FP16's largest number.
+
+    Args:
+        a: One factor.
+        b: The other.
+
+    Returns:
+        A row for each format: its `result`, the `exact` one, and the relative `error`.
+    """
     return _results(a * b, lambda rounded: rounded(rounded(a) * rounded(b)))
 
 
 def underflow(a: float = 1e-4, b: float = 1e-4) -> pd.DataFrame:
-    """Multiply two small numbers, as backward does with gradients."""
+    """Multiply two small numbers, as backward does with gradients.
+
+    Args:
+        a: One factor.
+        b: The other.
+
+    Returns:
+        A row for each format: its `result`, the `exact` one, and the relative `error`.
+    """
     return overflow(a, b)

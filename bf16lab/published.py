@@ -55,7 +55,12 @@ _COLUMNS = (
 
 
 def published_figures() -> pd.DataFrame:
-    """By task: the range of speedups over the three models, the cores and instances, and each known batch size."""
+    """Read the figures that Intel published.
+
+    Returns:
+        A row for each task: the range of speedups over the three models, the cores and instances, and each known
+        batch size.
+    """
     return pd.read_csv(bundle.ROOT / "data/published.csv", index_col="task")
 
 
@@ -70,6 +75,7 @@ class Reproduction(Displayed):
 
     @property
     def summary(self) -> pd.DataFrame:
+        """A row for each task and model: the measured rates and speedup, and the published range."""
         rows, published = [], published_figures()
         for (task, name), study in self.studies.items():
             row = {"task": task, "workload": name, "status": "failed", "notes": study}
@@ -78,6 +84,7 @@ class Reproduction(Displayed):
         return pd.DataFrame(rows, columns=_COLUMNS.split())
 
     def plot(self) -> Any:
+        """Return a figure of each measured speedup over the published range."""
         from bf16lab import plots  # Here, so that a run in a script does not load plotly.
 
         return plots.beside_published(self.summary)
@@ -127,10 +134,23 @@ def reproduce(
     progress: Progress | bool = True,
     cancel: threading.Event | None = None,
 ) -> Reproduction:
-    """Train in one instance on one NUMA node's cores, and serve with an instance on each core.
+    """Run Intel's published BF16 experiment on this machine.
 
-    Batches are the published ones, or smaller ones that fit. `data` maps a model to real inputs.
-    Without `full_size`, small models stand in, and it takes about a minute.
+    It trains in one instance on one NUMA node's cores, and serves with an instance on each core. Batches are the
+    published ones, or smaller ones that fit.
+
+    Args:
+        models: Which of "dlrm", "bert-large" and "resnext101" to run.
+        tasks: Which of "training" and "inference" to run.
+        full_size: With False, small models stand in, and it takes about a minute.
+        data: The path of real inputs for each model that has some.
+        time_limit: The most seconds spent timing one recipe. By default 60 for training and 20 for inference, or 1
+            for the small models.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+
+    Returns:
+        The studies beside the published figures, and each way in which this run departs from the published one.
     """
     models, tasks = ([given] if isinstance(given, str) else list(given) for given in (models, tasks))
     for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _METHODS)]:

@@ -13,6 +13,14 @@ MISSED, ERROR, INTERRUPTED = 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `bf16lab` command.
+
+    Args:
+        argv: Its arguments. By default, those of this process.
+
+    Returns:
+        The exit code.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if words[:1] == ["lab"] and "--" in words else len(words)
     options = parser().parse_args(words[:end])

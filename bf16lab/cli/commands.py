@@ -38,7 +38,7 @@ def _given(options: Namespace, names: str) -> dict[str, Any]:
 
 
 def _records(table: pd.DataFrame) -> Any:
-    """JSON has no NaN or infinity: both become null."""
+    """A table's rows for JSON, which has no NaN or infinity: both become null."""
     return json.loads(table.to_json(orient="records", double_precision=15))
 
 
@@ -69,7 +69,7 @@ def _about(study: Study) -> dict[str, Any]:
 
 
 def _check_targets(options: Namespace) -> None:
-    """A study replaces only a study, and a report only a page."""
+    """Refuse to write a study over anything but a study, or a report over anything but a page."""
     if options.save and options.report and options.save.resolve() == options.report.resolve():
         raise ValueError("--save and --report name the same file.")
     for path, start in ((options.save, f'{{"format":"{FORMAT}"'), (options.report, "<!doctype html>")):
@@ -97,7 +97,7 @@ def hardware(options: Namespace) -> Answer:
 
 
 def compare(options: Namespace) -> Answer:
-    """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
+    """Run `compare`. The limits hold for each recipe that was named, or else for the fastest of the ladder."""
     _check_targets(options)
     settings = _given(options, "task tables isa time_limit score_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)

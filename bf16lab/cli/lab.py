@@ -31,7 +31,7 @@ def copy_out(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def open_lab(folder: Path, flags: Sequence[str], *, start: bool) -> int:
-    """The server listens on loopback only, and Jupyter's random token stays on."""
+    """Copy the notebooks and start JupyterLab, on loopback only and with its random token on."""
     folder = folder.expanduser().resolve()
     copied, kept = copy_out(folder)
     if copied or not start:

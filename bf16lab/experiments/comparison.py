@@ -37,13 +37,28 @@ def compare(
     cancel: threading.Event | None = None,
     on_update: Callable[[Study], None] | None = None,
 ) -> Study:
-    """Measure each recipe against the baseline, in a worker process. With no recipes, the standard ladder.
+    """Measure the speed and error of recipes against a baseline, in a worker process.
 
-    `task` is "inference", for one call, or "training", for one whole step. With `instances`, that many pinned
-    processes make calls at once. An `executor` runs the whole comparison on one of its hosts.
-    A recipe that fails, crashes or is cancelled is a row with its reason. `time_limit` is the most seconds
-    spent timing one recipe, and `score_limit` scoring it on all batches. `isa` caps the CPU's instruction set.
-    `on_update` gets the study so far after each stage, speed first. docs/study.md has the details.
+    Args:
+        workload: A `Workload`, or a name for `load_workload`.
+        recipes: One recipe or several. By default, the task's standard ladder.
+        task: "inference" times one call, and "training" one whole step.
+        baseline: The recipe that each other one is timed beside.
+        tables: Which of "ops", "conversions" and "errors" to measure as well. None of them is quickest.
+        device: "cpu" or a CUDA device. By default, where the model is.
+        threads: CPU threads for one call. By default, as many as torch uses here.
+        instances: The number of pinned processes that make calls at once.
+        isa: Caps the CPU's instruction set: "AVX2", "AVX512_CORE" or "AVX512_CORE_BF16".
+        executor: A `concurrent.futures.Executor` or a Dask client, to run the whole comparison on one of its hosts.
+        time_limit: The most seconds spent timing one recipe.
+        score_limit: The most seconds spent scoring one recipe on all batches.
+        timeout: The seconds without an answer after which the worker is stopped.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+        on_update: Called with the study so far after each stage, speed first.
+
+    Returns:
+        The study. A recipe that fails, crashes or is cancelled is a row with its reason.
     """
     job = Job.of(
         get_task(task).ladder if recipes is None else recipes,
@@ -73,7 +88,13 @@ def compare(
 def weigh_passes(workload: Workload, recipe: Recipe | None = None, **options: Any) -> Study:
     """Time a graph recipe against itself with each pass that fired turned off in turn.
 
-    A speedup of 0.8 for "skip=NAME" says that the pass is worth 1.25x. `options` go to `compare`.
+    Args:
+        workload: The model and its inputs.
+        recipe: A recipe with fusion="graph". By default fused BF16, or fused FP32 where BF16 is not native.
+        **options: Passed to `compare`.
+
+    Returns:
+        A study with `recipe` as its baseline. A speedup of 0.8 for "skip=NAME" says that the pass is worth 1.25x.
     """
     options = {"tables": (), **options}
     if recipe is None:

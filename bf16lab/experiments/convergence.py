@@ -73,6 +73,7 @@ class Convergence(Displayed):
         return table.reset_index()
 
     def plot(self) -> Any:
+        """Return a figure of the losses and the metric, above what rounding took away."""
         from bf16lab import plots  # Here, so that a run in a script does not load plotly.
 
         return plots.convergence(self.curves, self.metric, self.steps)
@@ -105,7 +106,22 @@ def converge(
     """Train under each recipe from the same weights, on the same batches, in the worker.
 
     Gradients are clipped to norm 1, and the learning rate falls linearly to zero.
-    In a notebook, `live` draws the curves as they grow.
+
+    Args:
+        workload: A `Workload` with a loss, or a name for `load_workload`.
+        recipes: One recipe or several. By default FP32, three kinds of BF16 update, and FP16 with and without
+            scaling.
+        steps: The optimizer steps of each run.
+        seed: Decides the order of the batches, dropout, and a named workload's weights.
+        live: In a notebook, whether to draw the curves as they grow.
+        device: "cpu" or a CUDA device. By default, where the model is.
+        threads: CPU threads for one call. By default, as many as torch uses here.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+        on_update: Called with the result so far at each point of a curve.
+
+    Returns:
+        The curves and their summary. A recipe that fails is a row with its reason.
     """
     require_count("steps", steps)
     chosen = list(dict.fromkeys(as_recipes(recipes)))

@@ -27,7 +27,10 @@ _IMPORTED_IN = os.getpid()
 
 
 def _hosted(unique_id: str, workload: Pickled | str, job: Job) -> tuple[str, str]:
-    """Runs on the executor. Without `unique_id`, Dask would merge equal calls into one."""
+    """Run a job on the executor, and return the host's name and the study as JSON.
+
+    Without `unique_id`, Dask would merge equal calls into one.
+    """
     if os.getpid() != _IMPORTED_IN:
         torch.set_num_threads(1)  # A fork has none of its parent's threads, and OpenMP would wait for them.
     with job_lock():

@@ -53,7 +53,7 @@ class Job:
         score_limit: float = SCORE_LIMIT,
         **settings: Any,
     ) -> "Job":
-        """From `compare`'s options, checked."""
+        """Make a job from the options of `compare`, which it checks."""
         wanted = {"speed", "scores"}
         for table in [tables] if isinstance(tables, str) else tables:
             if table not in TABLES:

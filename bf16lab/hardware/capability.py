@@ -32,7 +32,15 @@ def isa_cap() -> str | None:
 
 
 def support(precision: str, device: str | torch.device = "cpu") -> Support:
-    """Whether the device computes in a precision itself. PyTorch's own flags also say yes to emulation."""
+    """Tell whether a device computes in a precision itself. PyTorch's own flags also say yes to emulation.
+
+    Args:
+        precision: "fp32", "bf16", "fp16" or "tf32".
+        device: "cpu" or a CUDA device.
+
+    Returns:
+        "native", "emulated" or "unsupported". Nothing is supported on a device that is absent.
+    """
     if precision == "fp32":
         return "native"
     if precision not in PRECISIONS:

@@ -33,6 +33,8 @@ class Device:
 
 @dataclass(frozen=True, repr=False)
 class Machine(Displayed):
+    """The result of `probe_hardware`: the devices, and what each can do in each precision."""
+
     devices: tuple[Device, ...]
     capabilities: tuple[Capability, ...]
     threads: int
@@ -41,17 +43,42 @@ class Machine(Displayed):
     versions: dict[str, str]
 
     def capability(self, precision: str, device: object = "cpu") -> Capability | None:
+        """Look up what was measured of one precision on one device.
+
+        Args:
+            precision: "fp32", "bf16", "fp16" or "tf32".
+            device: "cpu" or a CUDA device.
+
+        Returns:
+            Its support, evidence and rates, or None if the machine has no such device.
+        """
         if precision not in ("fp32", *PRECISIONS):
             raise unknown("precision", precision, ("fp32", *PRECISIONS))
         wanted = (_indexed(device), precision)
         return next((entry for entry in self.capabilities if (entry.device, entry.precision) == wanted), None)
 
     def support(self, precision: str, device: object = "cpu") -> Support:
-        """ "native", "emulated" or "unsupported". Nothing is supported on a device that is absent."""
+        """Tell whether a device computes in a precision itself.
+
+        Args:
+            precision: "fp32", "bf16", "fp16" or "tf32".
+            device: "cpu" or a CUDA device.
+
+        Returns:
+            "native", "emulated" or "unsupported". Nothing is supported on a device that is absent.
+        """
         found = self.capability(precision, device)
         return found.support if found else "unsupported"
 
     def device(self, device: object = "cpu") -> Device:
+        """Look up one of the machine's devices.
+
+        Args:
+            device: "cpu" or a CUDA device.
+
+        Returns:
+            Its name and memory bandwidth.
+        """
         return next(entry for entry in self.devices if entry.device == _indexed(device))
 
     def _card(self) -> Card:

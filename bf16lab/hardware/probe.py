@@ -20,7 +20,11 @@ from bf16lab.hardware.machine import Capability, Device, Machine
 
 
 def probe_hardware() -> Machine:
-    """Describe this machine. The first call takes about a second, and later ones return the same answer."""
+    """Measure what this machine can do in each precision.
+
+    Returns:
+        The description. The first call takes about a second, and later ones return the same answer.
+    """
     with FullTeams():
         return _probe(usable_threads(torch.get_num_threads()))
 

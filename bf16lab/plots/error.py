@@ -13,7 +13,14 @@ from bf16lab.plots.style import Figure
 
 
 def error_by_depth(errors: pd.DataFrame) -> Figure:
-    """`study.errors` in the order in which modules finish: accumulated as a line, local as dots."""
+    """Plot the error of each module, in the order in which modules finish.
+
+    Args:
+        errors: `study.errors`.
+
+    Returns:
+        For each recipe, the accumulated error as a line and the local error as dots.
+    """
     traces: list[dict[str, Any]] = []
     flags: list[dict[str, Any]] = []
     groups = list(errors.groupby("recipe", sort=False))
@@ -63,7 +70,14 @@ def error_by_depth(errors: pd.DataFrame) -> Figure:
 
 
 def exponents(errors: pd.DataFrame) -> Figure:
-    """Each module's true magnitudes against FP16's range. BF16's range holds the whole plot."""
+    """Plot each module's true magnitudes against FP16's range.
+
+    Args:
+        errors: `study.errors`.
+
+    Returns:
+        A heat map. BF16's range holds all of it.
+    """
     rows = errors[
         errors["recipe"].isin(errors["recipe"].head(1)) & errors["exponents"].map(bool).astype(bool)
     ]
@@ -120,7 +134,16 @@ def exponents(errors: pd.DataFrame) -> Figure:
 
 
 def tradeoff(tried: pd.DataFrame, budget: float, metric: str = "error") -> Figure:
-    """Speed against error for `tuning.tried`. An error of zero or infinity sits at the plot's edge."""
+    """Plot speed against error for the recipes that `tune` tried.
+
+    Args:
+        tried: `tuning.tried`.
+        budget: The error budget, drawn as a line.
+        metric: The name of the error, for its axis.
+
+    Returns:
+        A marker for each recipe. An error of zero or infinity sits at the plot's edge.
+    """
     rows = tried.dropna(subset=["speedup", "error"])
     finite = [value for value in (*rows["error"], budget) if 0 < value < math.inf] or [1.0]
     low, high = max(min(finite) / 3, max(finite) / 1e6), max(finite) * 3
@@ -151,7 +174,14 @@ def tradeoff(tried: pd.DataFrame, budget: float, metric: str = "error") -> Figur
 
 
 def spacing(table: pd.DataFrame) -> Figure:
-    """`formats.spacing()`: the gap between neighbouring numbers, wherever each format has any."""
+    """Plot the gap between neighbouring numbers against their magnitude.
+
+    Args:
+        table: `formats.spacing()`.
+
+    Returns:
+        A line for each format, wherever it has numbers.
+    """
     shades = (style.GREY, style.GREEN, style.BLUE, style.ORANGE, style.PINK, style.RED)
     traces = [
         {

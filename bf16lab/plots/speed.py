@@ -10,7 +10,15 @@ from bf16lab.plots.style import Figure
 
 
 def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
-    """A bar for each row of `study.summary`, with its interval."""
+    """Plot the speedup of each recipe.
+
+    Args:
+        summary: `study.summary`.
+        baseline: The baseline's name for the title. By default, that of the first row.
+
+    Returns:
+        A bar for each row, with its interval.
+    """
     notes = [_bar_note(row) for row in summary.itertuples()]
     rows = list(range(len(summary)))
     reach = summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist()
@@ -52,7 +60,14 @@ def _labels(x: list[float], y: list[int], notes: list[str]) -> dict[str, Any]:
 
 
 def waterfall(steps: pd.DataFrame) -> Figure:
-    """`study.waterfall`: the time that each step saves or costs, for each route."""
+    """Plot where the speedup comes from.
+
+    Args:
+        steps: `study.waterfall`.
+
+    Returns:
+        A bar for the time that each step saves or costs, on each route.
+    """
     bars: list[tuple[str, float, float, str, str]] = []
     totals = []
     for route, part in steps.groupby("route", sort=False):
@@ -90,7 +105,14 @@ def waterfall(steps: pd.DataFrame) -> Figure:
 
 
 def by_batch(summary: pd.DataFrame) -> Figure:
-    """`sweep.summary`: a line for each recipe, with its intervals."""
+    """Plot speedup against batch size.
+
+    Args:
+        summary: `sweep.summary`.
+
+    Returns:
+        A line for each recipe, with its intervals.
+    """
     timed = summary.dropna(subset="speedup").sort_values("batch", kind="stable")
     groups = list(timed.groupby("recipe", sort=False))
     traces = [
@@ -116,7 +138,14 @@ def by_batch(summary: pd.DataFrame) -> Figure:
 
 
 def throughput(summary: pd.DataFrame) -> Figure:
-    """`sweep.summary`: samples a second for each setting, with a bar for each recipe."""
+    """Plot the samples a second under each setting of a sweep.
+
+    Args:
+        summary: `sweep.summary`.
+
+    Returns:
+        A group of bars for each setting, with one for each recipe.
+    """
     timed = summary.dropna(subset="samples_per_s")
     settings, groups = list(dict.fromkeys(timed["setting"])), list(timed.groupby("recipe", sort=False))
     traces = [
@@ -137,7 +166,14 @@ def throughput(summary: pd.DataFrame) -> Figure:
 
 
 def beside_published(summary: pd.DataFrame) -> Figure:
-    """`reproduce().summary`: each measured speedup, over the published range for its task."""
+    """Plot measured speedups beside Intel's published ones.
+
+    Args:
+        summary: `reproduce().summary`.
+
+    Returns:
+        A dot for each measurement, over the published range for its task.
+    """
     timed = summary.dropna(subset="speedup")
     rows = list(range(len(timed)))
     band = {

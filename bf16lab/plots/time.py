@@ -65,7 +65,16 @@ def _bars(table: pd.DataFrame, tags: list[str], colours: dict[str, str]) -> list
 
 
 def op_time(ops: pd.DataFrame, by: Literal["kind", "module"] = "kind", most: int = 14) -> Figure:
-    """The recipes of `study.ops` side by side."""
+    """Plot where the time of each recipe goes.
+
+    Args:
+        ops: `study.ops`.
+        by: "kind" for the kind of work, or "module".
+        most: The most rows. Beyond that, repeated blocks are summed, and then all but the largest.
+
+    Returns:
+        Bars, with the recipes side by side.
+    """
     recipes = list(ops["recipe"].unique())
     rows = fusion_groups(ops) if by == "module" else {}
     table, tags = _fit(line_up(ops, recipes, by), most, rows) if recipes else (pd.DataFrame(), [])
@@ -84,7 +93,16 @@ def op_time(ops: pd.DataFrame, by: Literal["kind", "module"] = "kind", most: int
 
 
 def conversions(table: pd.DataFrame, recipe: str | None = None, most: int = 14) -> Figure:
-    """One recipe of `study.conversions`, by layer."""
+    """Plot the time that one recipe spends on reorders, casts and copies.
+
+    Args:
+        table: `study.conversions`.
+        recipe: The label of the recipe to show. By default, the last one.
+        most: The most rows. Beyond that, repeated blocks are summed, and then all but the largest.
+
+    Returns:
+        A stacked bar for each layer.
+    """
     rows, label = _one_recipe(table, recipe)
     title = (
         f"Conversions under {style.text(label)}: {rows['count'].sum():.0f} a call" if label else "Conversions"
@@ -109,7 +127,15 @@ def conversions(table: pd.DataFrame, recipe: str | None = None, most: int = 14) 
 
 
 def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
-    """One recipe's time down the module tree. Click a module to drill into it."""
+    """Plot one recipe's time down the module tree.
+
+    Args:
+        ops: `study.ops`.
+        recipe: The label of the recipe to show. By default, the last one.
+
+    Returns:
+        An icicle chart. Click a module to drill into it.
+    """
     rows, label = _one_recipe(ops, recipe)
     own: Counter[tuple[str, ...]] = Counter()
     shades: dict[tuple[str, ...], str] = {}
@@ -148,7 +174,16 @@ def icicle(ops: pd.DataFrame, recipe: str | None = None) -> Figure:
 
 
 def roofline(ops: pd.DataFrame, machine: Machine, device: str = "cpu") -> Figure:
-    """Each matmul and conv against the machine's measured peaks. A marker's area is its time."""
+    """Plot each matmul and conv against the machine's measured peaks.
+
+    Args:
+        ops: `study.ops`.
+        machine: `study.machine`.
+        device: The device whose peaks to draw.
+
+    Returns:
+        A marker for each operator and shape. Its area is its time.
+    """
     rows = ops[(ops["flops"] > 0) & (ops["self_ms"] > 0)]
     totals: dict[str, Any] = dict.fromkeys(["flops", "bytes", "self_ms", "calls"], "sum")
     sums = rows.groupby(["recipe", "op", "shapes", "dtype"], sort=False).agg(totals | {"module": layers.tag})

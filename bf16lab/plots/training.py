@@ -12,7 +12,14 @@ from bf16lab.tasks import TASKS, TRAINING
 
 
 def phases(summary: pd.DataFrame) -> Figure:
-    """A training study's steps, split into forward, backward and optimizer."""
+    """Plot the phases of one timed call, such as forward, backward and optimizer.
+
+    Args:
+        summary: `study.summary`, of a task that has phases.
+
+    Returns:
+        A stacked bar for each recipe.
+    """
     fitting = [task.phases for task in TASKS if all(f"{phase}_ms" in summary for phase in task.phases)]
     names = max(fitting, key=len)
     rows = summary.dropna(subset=f"{names[0]}_ms") if names else summary.iloc[:0]
@@ -44,7 +51,14 @@ def phases(summary: pd.DataFrame) -> Figure:
 
 
 def gradient_error(gradients: pd.DataFrame) -> Figure:
-    """`study.gradients`, a dot for each parameter, in the model's order."""
+    """Plot the error of each parameter's gradient.
+
+    Args:
+        gradients: `study.gradients`.
+
+    Returns:
+        A dot for each parameter, in the model's order.
+    """
     groups = list(gradients[gradients["distance"] != 0].groupby("recipe", sort=False).groups)
     traces = [
         {
@@ -73,7 +87,16 @@ def gradient_error(gradients: pd.DataFrame) -> Figure:
 
 
 def convergence(curves: pd.DataFrame, metric: str = "", steps: int | None = None) -> Figure:
-    """`convergence.curves`: the losses and the metric, above what rounding took away."""
+    """Plot the curves of `converge`.
+
+    Args:
+        curves: `convergence.curves`.
+        metric: The name of the workload's metric.
+        steps: Where the axis ends, for a run that is still going.
+
+    Returns:
+        The losses and the metric, above what rounding took away.
+    """
     share = {"tickformat": ".1~%", "rangemode": "tozero"}
     panels: dict[str, dict[str, Any]] = {
         "loss": {"title": "training loss", "type": "log"},

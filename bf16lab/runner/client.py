@@ -40,14 +40,14 @@ class _Shared:
 
 @atexit.register
 def stop_worker() -> None:
-    """Free the worker's memory. The next measurement starts another."""
+    """Stop the worker process and free its memory. The next measurement starts another."""
     worker, _Shared.worker, _Shared.loaded = _Shared.worker, None, None
     if worker is not None:
         worker.stop()
 
 
 def _forget_worker() -> None:
-    """In a fork, the worker is still the parent's."""
+    """Drop the handle in a forked child, since the worker is still the parent's."""
     _Shared.lock, _Shared.worker, _Shared.loaded = threading.RLock(), None, None
 
 

@@ -60,7 +60,10 @@ class _WorkloadPickler(transport.Pickler):
         return reduced
 
     def _record(self, assignment: module_state.Assignment) -> bool:
-        """False for a value such as a lock. For that, the worker keeps what its own import made."""
+        """Note a setting's digest, and return whether it can be sent.
+
+        For a value that cannot, such as a lock, the worker keeps what its own import made.
+        """
         name = ".".join([assignment.module, *assignment.path])
         try:
             self.settings[name] = transport.pack(assignment.value).digest()
@@ -145,7 +148,10 @@ def _patched(workload: Workload) -> list[tuple[str, Any]]:
 
 
 def pack_workload(workload: Workload) -> Packed:
-    """The user's own layers go by value: importing them again would lose what was patched or set since."""
+    """Pickle a workload for the worker, with the settings that its code reads.
+
+    The user's own layers go by value: importing them again would lose what was patched or set since.
+    """
     if patches := _patched(workload):
         raise pickle.PicklingError(patches[0][0])
     pickler = _WorkloadPickler()
@@ -153,7 +159,7 @@ def pack_workload(workload: Workload) -> Packed:
 
 
 def pack_request(request: Any) -> transport.Pickled:
-    """A request may hold the user's code too, such as the metric of `tune`."""
+    """Pickle a request, which may hold the user's code too, such as the metric of `tune`."""
     return _WorkloadPickler().pack(_with_settings(request))
 
 

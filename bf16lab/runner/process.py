@@ -55,7 +55,7 @@ class WorkerProcess:
         self.replies.put(None)
 
     def _write(self) -> None:
-        """In a thread, so that the timeout and a cancel also hold while a worker does not read."""
+        """Send what is queued. It has its own thread, so a worker that does not read can still be stopped."""
         assert self.process.stdin is not None
         with suppress(OSError), self.process.stdin as stream:  # The listener reports the death.
             while (pickled := self.outbox.get()) is not None:

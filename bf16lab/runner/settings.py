@@ -56,7 +56,7 @@ class Settings:
         return Topology.here().place(self.instances, self.threads) if self.instances else []
 
     def default_threads(self) -> int:
-        """torch's own default ignores a container's quota, and Dask sets it to 1."""
+        """The threads for one call. torch's own default ignores a container's quota, and Dask sets it to 1."""
         return (
             Topology.here().cores if self.hosted else max(1, int(min(torch.get_num_threads(), cpu_quota())))
         )

@@ -30,7 +30,7 @@ class Pickled:
     buffers: list[Any]
 
     def digest(self) -> str:
-        """Changes when anything in the value does: a weight, an attribute, the code of a notebook's class."""
+        """A hash that changes when anything in the value does: a weight, an attribute, a notebook's code."""
         digest = xxhash.xxh3_128(self.head)
         for buffer in self.buffers:
             digest.update(memory_of(buffer))
@@ -139,7 +139,7 @@ def pack(value: Any) -> Pickled:
 
 
 def content_digest(value: Any) -> str:
-    """Of the tensors and plain values inside `value`. Unlike `Pickled.digest`, it is the same in every process."""
+    """A digest of the tensors and plain values inside `value`, which is the same in every process."""
     digest = xxhash.xxh3_128()
     for part in trees.parts(value):
         if isinstance(part, Tensor) and part.layout == torch.strided and not is_lazy(part):
@@ -166,7 +166,7 @@ def write(stream: IO[bytes], pickled: Pickled) -> None:
 
 
 def read(stream: Any) -> Pickled:
-    """Raises EOFError once the other side has gone."""
+    """Read one message from a stream. Raises EOFError once the other side has gone."""
 
     def take(size: int, is_tensor: bool = False) -> Any:
         # A tensor is read straight into storage of torch's own, which is aligned and can be shared copy-on-write.

@@ -29,7 +29,7 @@ _MEMORY_PER_BYTE = 30
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
-    """If anything fails, the earlier file is intact and nothing is left beside it."""
+    """Write a file whole or not at all. On a failure the earlier file is intact, with nothing beside it."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
@@ -56,7 +56,7 @@ def unused_name(stem: str, suffix: str) -> Path:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, and an FP16 study is full of them."""
+    """Replace each NaN and infinity, which JSON lacks and an FP16 study is full of, with an object."""
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if isinstance(value, dict):
@@ -167,7 +167,7 @@ def _to_version_2(document: dict[str, Any]) -> None:
 
 
 def _to_version_3(document: dict[str, Any]) -> None:
-    """Some files of version 2 lack the keys for instances."""
+    """Add the counts of samples, and the keys for instances, which some files of version 2 lack."""
     for workload in objects_at(document, "workload"):
         workload |= {"batch": None, "placement": []} | workload | {"samples": None}
     for trial in objects_at(document, "trials"):

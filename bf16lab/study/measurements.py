@@ -94,7 +94,15 @@ class Measurements:
         return waterfall.waterfall(self.summary)
 
     def line_up(self, *recipes: Recipe | str, by: Literal["module", "kind"] = "module") -> pd.DataFrame:
-        """Milliseconds side by side, by module or by kind of work, for the given recipes or all."""
+        """Put the times of recipes side by side.
+
+        Args:
+            *recipes: Recipes or their labels. By default, all that were profiled.
+            by: "module", or "kind" for the kind of work.
+
+        Returns:
+            Milliseconds, with a column for each recipe.
+        """
         if by not in ("module", "kind"):
             raise unknown("grouping", by, ("module", "kind"))
         labels = list(map(self._label, recipes))
@@ -107,7 +115,14 @@ class Measurements:
         return label
 
     def export_trace(self, path: str | os.PathLike[str]) -> Path:
-        """Write one call of each recipe in the Trace Event format, which Perfetto opens."""
+        """Write one call of each recipe in the Trace Event format, which Perfetto opens.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         events: list[dict[str, object]] = []
         for number, (label, trial) in enumerate(self._trials.items(), start=1):
             track = {"pid": number, "tid": number}
@@ -119,23 +134,58 @@ class Measurements:
         return files.write_atomically(path, json.dumps({"traceEvents": events}))
 
     def document(self) -> dict[str, Any]:
+        """Return the study as the plain dicts and lists that are saved."""
         return files.as_document(self.created, self.workload, self.machine, self.trials)
 
     @classmethod
     def from_document(cls, document: dict[str, Any]) -> Self:
+        """Open a study from plain dicts and lists.
+
+        Args:
+            document: What `document` returned. One of an earlier format is updated in place.
+
+        Returns:
+            The study.
+        """
         return cls(**files.from_document(document))
 
     def to_json(self) -> str:
+        """Return the text that `save` writes."""
         return files.encode(self.document())
 
     @classmethod
     def from_json(cls, text: str | bytes, origin: object = "The text") -> Self:
+        """Open a study from text.
+
+        Args:
+            text: What `to_json` returned.
+            origin: What to call the text in an error message.
+
+        Returns:
+            The study. Damaged input raises ValueError, which names the field.
+        """
         with files.opened(text, origin, files.FORMAT, files.VERSION) as document:
             return cls.from_document(document)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the study as JSON.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         return files.write_atomically(path, self.to_json())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a saved study, of this format or an earlier one.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The study. Damaged input raises ValueError, which names the field.
+        """
         return cls.from_json(files.read(path), path)

@@ -56,7 +56,7 @@ def side_by_side(table: str, *runs: Run) -> pd.DataFrame:
 
 
 def tile(title: str, value: str, *details: str) -> str:
-    """A figure that is not there yet shows as dots."""
+    """One headline figure as HTML. A figure that is not there yet shows as dots."""
     below = "".join(f"<div {_FAINT}>{escape(detail)}</div>" for detail in details if detail)
     box = "flex:1 1 104px;padding:7px 10px;border-radius:6px;background:rgba(128,128,128,.12);overflow-wrap:anywhere"
     number = f'<b style="font-size:21px;font-weight:600;line-height:1.35">{escape(value or "…")}</b>'

@@ -67,7 +67,7 @@ def coverage_notes(trial: Trial, workload: WorkloadInfo) -> list[str]:
 
 
 def _serving(trials: Trials, index: int, workload: WorkloadInfo, times: list[float]) -> dict[str, float]:
-    """The baseline's figures are the medians of its runs beside each recipe."""
+    """A trial's throughput, latency and memory. The baseline's are medians of its runs beside each recipe."""
     every = list(trials.values())
     runs = [every[index].serving] if index else [trial.baseline_serving for trial in every]
     columns = {name: [run[name] for run in runs if run] for name in ("p50_ms", "p99_ms", "memory_mb")}
@@ -108,7 +108,7 @@ def gradients(trials: Trials) -> pd.DataFrame:
 
 
 def errors(trials: Trials) -> pd.DataFrame:
-    """In training, each row also has the error of the gradients of the module's own parameters."""
+    """The errors by layer. In training, each row also has that of the module's own gradients."""
     table = stacked(trials, "errors")
     own: dict[tuple[str, str], Rows] = defaultdict(list)
     for label, trial in trials.items():

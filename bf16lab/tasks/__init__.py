@@ -15,7 +15,14 @@ TASKS: list[Task] = [
 
 
 def get_task(name: str) -> Task:
-    """The task that `compare(task=name)` measures. Raises ValueError, with the nearest name, if there is none."""
+    """Find a task in `TASKS`.
+
+    Args:
+        name: As in `compare(task=name)`.
+
+    Returns:
+        The task. An unknown name raises ValueError, with the nearest one.
+    """
     for task in TASKS:
         if task.name == name:
             return task

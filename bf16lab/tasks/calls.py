@@ -34,12 +34,12 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 
 @cache
 def _import_compiler() -> None:
-    """Paid once in a process, and so left out of any one recipe's set-up time."""
+    """Import what fusion needs, once in a process, so that no recipe's set-up time includes it."""
     optimize(nn.Identity(), (torch.zeros(1),), BEST_FP32)
 
 
 def _own_copy(output: Any) -> Any:
-    """A model may reuse an output's memory in its next call, and a metric may write to it."""
+    """Copy an output, since a model may reuse its memory in the next call and a metric may write to it."""
 
     def copy(_: str, array: Any) -> Any:
         return array.copy() if isinstance(array, np.ndarray) else array.clone()

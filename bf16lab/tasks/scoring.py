@@ -64,7 +64,7 @@ class Scores:
                 self.task_metric, self.metrics, self.labelled = None, [], 0
 
     def add_failure(self, batch: Batch, note: str) -> None:
-        """The recipe gave no answer to a batch that FP32 answers."""
+        """Count a batch that FP32 answers and the recipe does not, with an infinite error."""
         self.errors.append((math.inf, batch.samples))
         self.notes.append(note)
 

@@ -23,7 +23,7 @@ def _named(name: str) -> str:
 
 
 def headline(choice: Choice, run: Run | None, other: Run | None, findings: Sequence[str]) -> str:
-    """Until the chosen recipe has a result, nothing shows that could be taken for one."""
+    """The title, verdict and findings. Until the recipe has a result, nothing shows that could pass for one."""
     against = f" against {_named(other.name)}" if other and other != run else ""
     where = f'<span class="bf16lab-help">{escape(choice.setup.words())}</span>'
     title = f'<div class="bf16lab-headline"><span><b>{_named(choice.recipe.label)}</b>{against}</span>{where}</div>'
@@ -74,7 +74,7 @@ def code(choice: Choice) -> str:
 
 
 def history(state: DashboardState, against: Choice | None) -> str:
-    """Newest first. A button's argument is the run's place in `state.history`."""
+    """A table of all runs, newest first. A button's argument is the run's place in `state.history`."""
     rows = []
     for index, choice in reversed(list(enumerate(state.history))):
         if (run := state.run_of(choice)) is None:

@@ -34,7 +34,7 @@ class Setup:
         return cls(title, "saved", None, workload.task, workload.device, study.machine.threads)
 
     def words(self, other: "Setup | None" = None) -> str:
-        """In a few words. With `other`, only what differs from it."""
+        """Describe the setup in a few words. With `other`, only what differs from it."""
         parts = {
             "workload": self.workload,
             "batch": self.batch and f"batch {self.batch}",
@@ -66,7 +66,7 @@ class Choice:
         return getattr(self.setup if hasattr(self.setup, name) else self.recipe, name)
 
     def effective(self) -> "Choice":
-        """Each field that is idle or cannot work goes to its default, so that no model has two names."""
+        """The choice with each idle or impossible field at its default, so that no model has two names."""
         choice = self
         if self.setup.origin != "saved":
             for field in fields(Recipe):

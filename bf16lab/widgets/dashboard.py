@@ -31,7 +31,12 @@ _NOT_SAVED = "The saved study has no run of this recipe. The history lists those
 
 
 class Dashboard(widgets.VBox):
-    """The controls and results as a widget."""
+    """A widget to pick a workload and a recipe, and see speed, time and error. It never blocks the kernel.
+
+    Args:
+        workload: A `Workload`, a name for `load_workload`, or a saved `Study`. By default, "digits".
+        recipe: The recipe to begin with.
+    """
 
     def __init__(self, workload: Workload | Study | str | None = None, recipe: Recipe = BEST_BF16) -> None:
         if not isinstance(workload, (Workload, Study, str, type(None))):
@@ -82,15 +87,24 @@ class Dashboard(widgets.VBox):
 
     @property
     def recipe(self) -> Recipe:
+        """The recipe that the controls are set to."""
         return self._state.choice.recipe
 
     def wait(self, timeout: float | None = None) -> Study | None:
-        """Block until the current choice is measured, and return the study."""
+        """Block until the current choice is measured.
+
+        Args:
+            timeout: The seconds after which to raise TimeoutError. By default there is no limit.
+
+        Returns:
+            The study, or None if nothing could be measured.
+        """
         if not self._state.idle.wait(timeout):
             raise TimeoutError(f"The dashboard is still measuring after {timeout} s.")
         return self.study
 
     def close(self) -> None:
+        """Stop measuring, and remove the widget."""
         if hasattr(self, "_figures"):
             self._state.cancel()
             super().close()

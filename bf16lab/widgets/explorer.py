@@ -11,6 +11,13 @@ from bf16lab.widgets import parts
 
 
 class FormatExplorer(widgets.VBox):
+    """A widget to type a number or flip its bits, and see what each format stores.
+
+    Args:
+        value: The number to begin with.
+        name: The format whose bits are shown first.
+    """
+
     def __init__(self, value: float = 0.1, name: str = "bf16") -> None:
         self.number = widgets.Text(repr(float(value)), layout={"width": "220px"})
         self.format = widgets.ToggleButtons(options=list(formats.FORMATS), value=formats.get(name).name)

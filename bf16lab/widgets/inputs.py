@@ -34,7 +34,7 @@ class Panel(anywidget.AnyWidget):
 
 
 def button(text: str, action: str, argument: object = "", *, pressed: bool = False) -> str:
-    """The action "copy" is done by the page: it puts the argument on the clipboard."""
+    """A button for a `Panel`. The page itself does the action "copy": it puts the argument on the clipboard."""
     data = f'data-action="{action}" data-argument="{escape(str(argument))}"'
     style = "bf16lab-button bf16lab-on" if pressed else "bf16lab-button"
     return f'<button class="{style}" {data}>{escape(text)}</button>'

@@ -61,7 +61,7 @@ class DashboardState:
 
     @property
     def workload(self) -> Workload | None:
-        """The chosen one, if it is at hand."""
+        """The chosen workload, if it is loaded."""
         setup, loaded = self.choice.setup, self._loaded
         if setup.origin == "own":
             return self.own
@@ -77,7 +77,7 @@ class DashboardState:
         return self.experiments.get(_scope(kind, choice or self.choice))
 
     def choose(self, wanted: Choice, *, again: bool = False) -> None:
-        """Whatever is running for an earlier choice is cancelled."""
+        """Make a choice the current one, and measure it. What runs for an earlier choice is cancelled."""
         with self._lock:
             same = wanted.effective() == self.choice
             self.wanted, self.choice = wanted, wanted.effective()
@@ -103,7 +103,7 @@ class DashboardState:
         return setup
 
     def tune(self, metric: str, budget: float) -> None:
-        """The answer becomes the choice."""
+        """Start `tune`, whose answer becomes the choice."""
         choice = self.choice
 
         def action(cancel: threading.Event) -> None:
@@ -160,7 +160,7 @@ class DashboardState:
         self.changed()
 
     def _start(self, action: Action) -> None:
-        """After the action, the choice is measured if it needs to be."""
+        """Queue an action. After it, the choice is measured if it needs to be."""
         self._waiting, self.progress, self.problem = action, (0.0, "starting"), ""
         if self.idle.is_set():
             self.idle.clear()
@@ -269,7 +269,7 @@ def _load_key(setup: Setup) -> tuple[str, int | None]:
 
 
 def _scope(kind: object, choice: Choice) -> tuple[object, object]:
-    """Tuning holds for any recipe, and a sweep for any batch."""
+    """The key of an experiment's result. Tuning holds for any recipe, and a sweep for any batch."""
     if kind is tune:
         return kind, choice.setup
     return kind, choice.with_value("batch", None) if kind is sweep else choice

@@ -19,7 +19,13 @@ _OVERHEAD_BYTES = 4096
 
 @dataclass(repr=False, eq=False)
 class Batch:
-    """The inputs of one call, `model(*args, **kwargs)`, and the labels if there are any."""
+    """The inputs of one call, `model(*args, **kwargs)`, and the labels if there are any.
+
+    Args:
+        args: The positional inputs, or one tensor.
+        kwargs: The keyword inputs.
+        target: The labels.
+    """
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)

@@ -54,10 +54,20 @@ def load_workload(
     batches: int = 4,
     seed: int = 0,
 ) -> Workload:
-    """A sample by name, a hub model as "hf:NAME", or a model saved in a folder.
+    """Load a sample, a hub model or a saved model, with inputs for it.
 
-    `data` is a text file, an image folder or a Criteo log, of which at most `batches` batches are read.
-    `length` is the tokens in a sequence, and `table_rows` the rows in each of DLRM's tables.
+    Args:
+        name: One of `SAMPLES`, "hf:OWNER/NAME", or the folder of a saved model.
+        batch: The samples in one call. By default, the sample's own number.
+        data: A text file, an image folder or a Criteo log.
+        pretrained: Whether to download a sample's trained weights.
+        length: The tokens in a sequence.
+        table_rows: The rows in each of DLRM's tables.
+        batches: The most batches to read or make.
+        seed: Decides the random weights and inputs.
+
+    Returns:
+        The workload, with its model in eval mode. An option that does not apply to it raises ValueError.
     """
     for option, value in {"batch": batch, "length": length, "table_rows": table_rows}.items():
         if value is not None:

@@ -17,7 +17,7 @@ class LoadOptions:
     table_rows: int | None
 
     def refuse(self, *names: str) -> None:
-        """An option that a workload cannot honour is an error, never ignored."""
+        """Raise ValueError if any of these options, which the workload cannot honour, was given."""
         for option in names:
             if getattr(self, option):
                 raise ValueError(f"{option}= does not apply to {self.name}.")

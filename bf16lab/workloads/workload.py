@@ -16,28 +16,38 @@ from bf16lab.workloads.regrouping import regroup
 
 @dataclass(repr=False, eq=False)
 class Workload:
-    """Any module, with an example call: `Workload(model, args=(x,))`."""
+    """A model with an example call, and optionally more data and ways to score it: `Workload(model, args=(x,))`.
+
+    Args:
+        model: Any module. It is never changed.
+        args: The example's positional inputs, or one tensor.
+        kwargs: The example's keyword inputs.
+        name: The name in tables and plots. By default, that of the model's class.
+        target: The example's labels.
+        batches: More data to score on: a list, a `DataLoader` or any other iterable, which is read once and kept.
+            Each item is a `Batch`, a tensor, or a tuple or dict of the inputs and perhaps the labels.
+        loss: `loss(output, target)`, for training.
+        optimizer: Makes an optimizer from a list of parameters. By default, SGD.
+        train_batches: The batches that `converge` learns from.
+        initial_weights: A state dict that `converge` starts from, instead of the model's own.
+        metric: `metric(output, target)`, such as accuracy. It is averaged over the samples that have labels.
+        random_weights: Set it if the weights are stand-ins. Every error figure then says so.
+        random_inputs: The same, for the inputs.
+        notes: Sentences that every study of this workload shows.
+    """
 
     model: nn.Module
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     name: str = ""
-    #: The example's labels.
     target: Any = None
-    #: More data to score on: a list, a `DataLoader` or any other iterable, which is read once and kept.
-    #: Each item is a `Batch`, a tensor, or a tuple or dict of the inputs and perhaps the labels.
     batches: Sequence[Any] = ()
-    #: `loss(output, target)`, for training.
     loss: Callable[[Any, Any], Tensor] | None = None
-    #: Makes an optimizer from a list of parameters.
     optimizer: Callable[[Any], optim.Optimizer] = field(default_factory=lambda: partial(optim.SGD, lr=1e-3))
-    #: For `converge`: the batches to learn from, and a state dict to start from instead of the model's own.
     train_batches: Sequence[Any] = ()
     initial_weights: dict[str, Tensor] | None = None
-    #: `metric(output, target)`, such as accuracy. It is averaged over the samples that have labels.
     metric: Callable[[Any, Any], float] | None = None
-    #: Set these for stand-ins. Every error figure then says so.
     random_weights: bool = False
     random_inputs: bool = False
     notes: Sequence[str] = ()
@@ -55,7 +65,16 @@ class Workload:
 
     @classmethod
     def of(cls, model: nn.Module, batches: Sequence[Batch], **options: Any) -> "Workload":
-        """The first batch is the example, and the rest are for checking."""
+        """Make a workload from batches, of which the first is the example.
+
+        Args:
+            model: Any module.
+            batches: The first must be a `Batch`. The rest are scored too.
+            **options: Passed to `Workload`.
+
+        Returns:
+            The workload.
+        """
         first, *rest = batches
         if not isinstance(first, Batch):
             raise TypeError(
@@ -65,6 +84,7 @@ class Workload:
 
     @property
     def all_batches(self) -> list[Batch]:
+        """The example, followed by `batches`."""
         return [Batch(self.args, self.kwargs, self.target), *self.batches]
 
     @property
@@ -78,9 +98,13 @@ class Workload:
         return sum(batch.samples for batch in self.all_batches)
 
     def with_batch(self, size: int) -> "Workload":
-        """The same model on `size` samples a batch. Every sample is kept, so the last batch may be short.
+        """Regroup the data into batches of another size.
 
-        Each tensor whose first dimension is the batch size counts as batched.
+        Args:
+            size: The samples in a batch. Each tensor whose first dimension is the batch size counts as batched.
+
+        Returns:
+            A workload of the same model. Every sample is kept, so the last batch may be short.
         """
         require_count("batch", size)
         before = self.batch_size

@@ -75,10 +75,18 @@ class Point:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Sweep(Displayed):
+    """The result of `sweep`: one comparison for each setting.
+
+    Args:
+        name: The workload's name.
+        recipes: The recipes that were measured against the baseline.
+        points: Each setting with its study.
+        identity: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
+    """
+
     name: str
     recipes: list[Recipe]
     points: list[Point]
-    #: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
     identity: str = ""
 
     @cached_property
@@ -98,7 +106,14 @@ class Sweep(Displayed):
         return all(point.setting == Setting(point.setting.batch) for point in self.points)
 
     def pays_from(self, recipe: Recipe) -> int | None:
-        """The smallest batch from which on the recipe is clearly ahead of FP32, eager and on the same kernels."""
+        """Find the batch size from which a recipe is clearly ahead of FP32, both eager and on the same kernels.
+
+        Args:
+            recipe: One of the sweep's recipes.
+
+        Returns:
+            The smallest such batch size, or None if the recipe is not ahead at the largest.
+        """
         start, rivals = None, {Recipe().label, in_fp32(recipe).label} - {recipe.label}
         for batch, rows in self.summary.dropna(subset="speedup").groupby("batch"):
             own, others = rows[rows["recipe"] == recipe.label], rows[rows["recipe"].isin(rivals)]
@@ -122,6 +137,7 @@ class Sweep(Displayed):
 
     @property
     def findings(self) -> list[str]:
+        """Sentences on where each recipe pays, or on the best setting, and on what failed."""
         sentences = list(self._where_it_pays()) if self._only_batches else []
         if not self._only_batches and (best := self.best) is not None:
             rate = figure(best["samples_per_s"])
@@ -134,11 +150,20 @@ class Sweep(Displayed):
         ]
 
     def plot(self) -> Any:
+        """Return a figure of speedup by batch size or, if more than the batch varies, of throughput."""
         from bf16lab import plots  # Here, so that a sweep in a script does not load plotly.
 
         return (plots.by_batch if self._only_batches else plots.throughput)(self.summary)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the sweep as JSON.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         points = [
             vars(p) | {"setting": asdict(p.setting), "study": p.study and p.study.document()}
             for p in self.points
@@ -149,6 +174,14 @@ class Sweep(Displayed):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+        """Open a saved sweep.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The sweep. A damaged file raises ValueError, which names the field.
+        """
         with files.opened(files.read(path), path, _FORMAT, _VERSION) as saved:
             for point in files.objects_at(saved, "points"):
                 for study in files.objects_at(point, "study"):

@@ -49,12 +49,24 @@ def sweep(
     on_update: Callable[[Sweep], None] | None = None,
     **options: Any,
 ) -> Sweep:
-    """`compare` at each batch size, each number of `instances`, and on each of a Dask cluster's `hosts`.
+    """Repeat `compare` over batch sizes, numbers of instances, or the hosts of a Dask cluster.
 
-    With none of the three, it sweeps batch sizes. `instances="all"` is each even split of this machine's cores.
-    Each recipe is measured beside its FP32 form; the default is the fastest BF16 recipe for the task.
-    With `save`, that file is written after each point, and a sweep that finds it there resumes.
-    `options` are those of `compare`.
+    Args:
+        workload: A `Workload`, or a name for `load_workload`.
+        recipes: One recipe or several, each measured beside its FP32 form. By default, the task's best BF16 recipe.
+        batches: The batch sizes. With no `instances` or `hosts` the default is powers of four, else the workload's
+            own.
+        instances: The numbers of instances, or "all" for each even split of this machine's cores.
+        hosts: The hosts of the Dask cluster to run on.
+        executor: A `concurrent.futures.Executor` or a Dask client, which runs the comparisons.
+        save: A file that is written after each point. A sweep that finds it there resumes.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+        on_update: Called with the sweep so far after each point.
+        **options: Passed to `compare`.
+
+    Returns:
+        The sweep, with a study for each combination, or the reason that there is none.
     """
     best = get_task(options.get("task", Settings.task)).best_bf16
     given = as_recipes(best if recipes is None else recipes)
@@ -111,7 +123,17 @@ def sweep(
 def compare_hosts(
     client: Any, workload: Workload | str, recipes: Iterable[Recipe] | Recipe | None = None, **options: Any
 ) -> Sweep:
-    """The same comparison on every host of a Dask cluster. `options` are those of `sweep`."""
+    """Run the same comparison on every host of a Dask cluster.
+
+    Args:
+        client: The cluster's Dask client.
+        workload: A `Workload`, or a name for `load_workload`.
+        recipes: One recipe or several, each measured beside its FP32 form. By default, the task's best BF16 recipe.
+        **options: Passed to `sweep`.
+
+    Returns:
+        A sweep with a point for each host.
+    """
     if not executors.is_dask_client(client):
         raise TypeError(f"Expected a Dask Client, not {type(client).__name__}.")
     if not (hosts := executors.hosts_of(client)):
@@ -140,7 +162,7 @@ def _attributes(module: object) -> list[tuple[str, Any]]:
 
 
 def _identity(workload: Workload | str, job: Job) -> str:
-    """Equal for the same layers, weights, attributes, data and options, also in another process."""
+    """A digest of the layers, weights, attributes, data and options, which is the same in another process."""
     content: object = workload
     if isinstance(workload, Workload):
         model = workload.model

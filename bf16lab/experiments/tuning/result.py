@@ -61,7 +61,7 @@ class Tuning(Displayed):
 
     @property
     def held_out_error(self) -> float:
-        """NaN if the workload has only one batch."""
+        """The answer's metric on the batches that the search did not see. NaN if there is only one batch."""
         return self.scores[self.recipe].held_out_error
 
     @property
@@ -72,6 +72,7 @@ class Tuning(Displayed):
 
     @property
     def speedup(self) -> float:
+        """How many times as fast as FP32 eager the answer is."""
         return float(self.tried.loc[self.tried["chosen"], "speedup"].iloc[0])
 
     @cached_property
@@ -93,10 +94,11 @@ class Tuning(Displayed):
 
     @property
     def code(self) -> str:
+        """The lines to paste, to use the answer."""
         return self.recipe.code
 
     def plot(self) -> Any:
-        """Speed against error for all that was tried."""
+        """Return a figure of speed against error for all that was tried."""
         from bf16lab import plots  # Here, so that tuning does not load plotly.
 
         return plots.tradeoff(self.tried, self.budget, self.metric)

@@ -170,11 +170,22 @@ def tune(
     progress: Progress | bool = True,
     cancel: threading.Event | None = None,
 ) -> Tuning:
-    """The fastest recipe whose `metric` against FP32 is at most `budget`, on all of the workload's data.
+    """Find the fastest recipe whose error against FP32 is within a budget on all of the workload's data.
 
-    `metric` is "relative", "centred", "kl", "top1", or a function of (fp32_output, output); lower is better.
-    With `precisions`, FP32 is the answer only if none of them qualifies. `time_limit` is in seconds, from
-    when the workload is loaded.
+    Args:
+        workload: The model and its data.
+        metric: "relative", "centred", "kl", "top1", or a function of (fp32_output, output). Lower is better.
+        budget: The most that the metric may be.
+        precisions: The precisions to try. FP32 is then the answer only if none qualifies. By default, the native
+            ones.
+        time_limit: The most seconds for the search, from when the workload is loaded.
+        device: "cpu" or a CUDA device. By default, where the model is.
+        threads: CPU threads for one call. By default, as many as torch uses here.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+
+    Returns:
+        The recipe, with its code and all that was tried.
     """
     name = _metric_name(metric)
     if not (budget >= 0 and time_limit > 0):
@@ -239,10 +250,20 @@ def blame(
     device: str | torch.device | None = None,
     threads: int | None = None,
 ) -> pd.DataFrame:
-    """Modules ranked by the final `metric` when they alone run under `recipe`, with up to `most` culprits.
+    """Rank modules by the model's error when they alone run in low precision.
 
-    The table has the modules that the search passed through. If none is a `culprit`, the error is diffuse.
-    It uses as many batches as `time_limit` allows. If that is not all, `caveat` says how many samples.
+    Args:
+        workload: The model and its data.
+        recipe: A recipe in BF16 or FP16.
+        metric: "relative", "centred", "kl", "top1", or a function of (fp32_output, output). Lower is better.
+        most: The most culprits to look for.
+        time_limit: The seconds for the search, which uses as many batches as that allows.
+        device: "cpu" or a CUDA device. By default, where the model is.
+        threads: CPU threads for one call. By default, as many as torch uses here.
+
+    Returns:
+        A row for each module that the search passed through. If none is a `culprit`, the error is diffuse. If not
+        all batches were used, `caveat` says how many samples were.
     """
     _metric_name(metric)
     if recipe.precision not in ("bf16", "fp16"):
