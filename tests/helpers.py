@@ -1,6 +1,7 @@
 """Small models and independent checks that the tests share."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -31,6 +32,14 @@ needs_onednn = pytest.mark.skipif(
     _onednn.why_unavailable(torch.device("cpu"), torch.float32) is not None,
     reason="needs oneDNN's x86 operators",
 )
+
+
+def eventually(condition, seconds=60):
+    """Whether the condition comes true within the time."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
 
 
 def scripted(model):

@@ -50,7 +50,7 @@ def start_lab(folder):
 def stop(server):
     for process in [*server.children(recursive=True), server]:
         process.kill()
-    server.wait()
+    server.wait(60)
 
 
 @contextmanager

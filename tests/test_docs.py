@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from bf16lab.cli import main
+from bf16lab.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +37,7 @@ def test_python_blocks(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     scope = {}
     with ExitStack() as stack:
+        stack.callback(TASKS.__setitem__, slice(None), list(TASKS))  # One page adds a task.
         # A cluster is started on loopback, and serves a small model.
         address = start_cluster(stack, [words for words in commands(page) if words[0] == "dask"])
         for block in blocks(page, "python"):

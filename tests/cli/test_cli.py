@@ -158,6 +158,6 @@ def test_lab_never_overwrites(run, tmp_path):
 
 def test_help_does_not_load_torch():
     command = [sys.executable, "-X", "importtime", "-m", "bf16lab", "compare", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     assert "--min-speedup" in done.stdout
     assert "torch" not in done.stderr

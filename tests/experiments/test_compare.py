@@ -11,11 +11,11 @@ import time
 import psutil
 import pytest
 import torch
-from helpers import BF16, GRAPH, Net, cnn, distance, images, mlp
+from helpers import BF16, GRAPH, Net, cnn, distance, eventually, images, mlp
 from torch import nn
 
 from bf16lab import Recipe, Workload, compare, optimize, weigh_passes
-from bf16lab.core.errors import TrialError
+from bf16lab.core.errors import TrialError, WorkerKilledError
 from bf16lab.runner import client
 from bf16lab.tasks import INFERENCE
 from bf16lab.workloads import Batch
@@ -78,6 +78,11 @@ def test_a_failure_costs_its_own_row(action, reason):
     assert math.isnan(summary["speedup"][2])
 
 
+def test_a_baseline_that_is_killed_raises_that_kind_of_error():
+    with pytest.raises(WorkerKilledError, match=r"The baseline failed\. .*ran out of memory"):
+        compare(under_fp16(lambda: os.kill(os.getpid(), signal.SIGKILL)), BF16, baseline=FP16, **QUICK)
+
+
 def test_cancel_keeps_finished_trials_and_a_warm_worker():
     cancel, workload = threading.Event(), Workload(mlp(), torch.randn(3, 16))
     stop = lambda _, text: text == "timing fp16" and cancel.set()  # noqa: E731
@@ -92,8 +97,7 @@ def test_cancel_stops_a_forward_that_hangs(tmp_path):
     cancel, started = threading.Event(), tmp_path / "started"
 
     def cancel_once_started():
-        while not started.exists():
-            time.sleep(0.02)
+        eventually(started.exists)
         cancel.set()
 
     threading.Thread(target=cancel_once_started, daemon=True).start()
@@ -101,10 +105,19 @@ def test_cancel_stops_a_forward_that_hangs(tmp_path):
     assert study.summary["notes"][1] == "Cancelled."
 
 
-def test_an_interrupt_keeps_the_finished_trials():
+@pytest.fixture
+def interruptible():
+    """A process that a script starts in the background inherits SIGINT as ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_keeps_the_finished_trials(interruptible):
     parent = os.getpid()
+    workload = under_fp16(lambda: os.kill(parent, signal.SIGINT) or time.sleep(600))
     with pytest.raises(KeyboardInterrupt) as caught:
-        compare(under_fp16(lambda: os.kill(parent, signal.SIGINT) or time.sleep(600)), [BF16, FP16], **QUICK)
+        compare(workload, [BF16, FP16], timeout=120, **QUICK)
     assert caught.value.study.labels == ["fp32", "bf16"]
 
 
@@ -129,7 +142,9 @@ def test_a_script_with_its_own_class_leaves_no_orphan():
         print(study.workload.notes, bf16lab.runner.client._Shared.worker.process.pid, flush=True)
         os._exit(0)
     """
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, timeout=300
+    )
     notes, pid = result.stdout.split()
     assert (notes, result.stderr) == ("[]", "")
     for _ in range(200):

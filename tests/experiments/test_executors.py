@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster
-from helpers import BF16, Net, distance, mlp
+from helpers import BF16, Net, distance, eventually, mlp
 
 from bf16lab import Recipe, Sweep, Workload, compare, compare_hosts, optimize, sweep
 from bf16lab.core.errors import TrialError
@@ -71,15 +71,14 @@ def client(tmp_path):
         finally:
             for worker in workers:
                 worker.kill()
-                worker.wait()
+                worker.wait(60)
 
 
 def kill_once_hanging(folder, pid):
     (folder / f"hang-{pid}").touch()
 
     def kill():
-        while not (folder / "hanging").exists():
-            time.sleep(0.02)
+        eventually((folder / "hanging").exists, 300)
         psutil.Process(pid).kill()
 
     threading.Thread(target=kill, daemon=True).start()

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from functools import cache
 from itertools import cycle, islice, product
 
@@ -15,7 +14,7 @@ import psutil
 import pytest
 import torch
 from filelock import FileLock
-from helpers import BF16, Net, cnn, images, mlp
+from helpers import BF16, Net, cnn, eventually, images, mlp
 
 from bf16lab import Dashboard, Recipe, Study, Workload, compare, load_workload
 from bf16lab.core import machine_lock
@@ -26,13 +25,6 @@ from bf16lab.runner import client
 from bf16lab.widgets import state
 
 QUICK = {"time_limit": 0.02, "tables": ()}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_would():
@@ -109,7 +101,7 @@ def test_a_kernel_that_is_killed_in_mid_run_leaves_nothing_behind(instances, tmp
     assert eventually((tmp_path / "started").exists)
     family = kernel.children(recursive=True)
     kernel.send_signal(signal.SIGKILL)
-    kernel.wait()
+    kernel.wait(60)
 
     def gone(process):
         try:
@@ -160,7 +152,7 @@ def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
 
 
 def test_one_who_measures_without_pause_does_not_starve_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine_lock, "_lock", cache(lambda name, _: FileLock(tmp_path / f"turn{name}")))
+    monkeypatch.setattr(machine_lock, "_lock", cache(lambda name, _: FileLock(tmp_path / f"lock{name}")))
     waiting, order = threading.Event(), []
 
     def other():
@@ -175,5 +167,5 @@ def test_one_who_measures_without_pause_does_not_starve_another(tmp_path, monkey
             order.append("nested")
     with machine_lock.machine_lock():
         order.append("again")
-    thread.join()
+    thread.join(60)
     assert order == ["nested", "other", "again"]

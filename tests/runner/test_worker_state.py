@@ -159,7 +159,7 @@ def test_a_model_on_a_patched_torch_is_measured_where_the_patch_is(monkeypatch):
     assert (value, "functional.relu has been patched" in notes) == (4, True)
 
 
-def test_opening_a_parcel_in_its_own_process_leaves_the_modules_alone(scope):
+def test_opening_a_pickled_workload_in_its_own_process_leaves_the_modules_alone(scope):
     gain = scope["settings"].GAIN = torch.ones(1)
     pack_workload(scope["workload"]).pickled.open()
     assert scope["settings"].GAIN is gain
