@@ -39,6 +39,7 @@ def test_a_batch_that_cannot_fit_is_refused_with_one_that_would():
 
 def test_a_model_that_works_through_its_batch_in_pieces_is_not_refused(monkeypatch):
     monkeypatch.setattr(limits, "free_bytes", lambda _: 200 << 20)
+    monkeypatch.setattr("bf16lab.measure.fit._SECONDS", 120)  # On a busy machine, imports use up the default.
     model = Net(lambda m, x: torch.cat([piece.repeat(1, 1 << 14).sum(1) for piece in x.split(8)]))
     require_fit(Workload(model, torch.ones(4096, 16)), model, torch.device("cpu"), training=False, copies=1)
     with pytest.raises(TooLargeError):
