@@ -30,9 +30,9 @@ QUICK = {"time_limit": 0.02, "tables": ()}
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_would():
     model = Net(lambda m, x: m.layer(x.repeat(1, 1 << 18).sum(1, keepdim=True).expand(-1, 16)), layer=mlp())
     with pytest.raises(
-        TooLargeError, match=r"Batch 1,000,000 needs about 15,\d+\.\d GB.* would fit"
+        TooLargeError, match=r"Batch 100,000 needs about 1,5\d\d\.\d GB.* would fit"
     ) as caught:
-        compare(Workload(model, torch.ones(1_000_000, 16)), BF16, **QUICK)
+        compare(Workload(model, torch.ones(100_000, 16)), BF16, **QUICK)
     assert caught.value.fits * 2**24 < psutil.virtual_memory().total
     assert compare(Workload(model, torch.ones(2, 16)), BF16, **QUICK).summary["status"][1] == "ok"
 

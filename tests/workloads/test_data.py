@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from bf16lab import load_workload
-from bf16lab.workloads.catalog import Request
 from bf16lab.workloads.data.criteo import read_criteo
 from bf16lab.workloads.data.images import image_batches
 from bf16lab.workloads.data.text import token_rows
+from bf16lab.workloads.options import LoadOptions
 
 HEADER = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
 ROWS = [["1", "", "-1", *["7"] * 11, "0000abcd", *["ff"] * 24, ""], ["0", *map(str, range(13)), *["10"] * 26]]
@@ -22,7 +22,7 @@ def lines(rows, separator=","):
 
 
 def request(path, batch=1, batches=4):
-    return Request("test", batch, batches, path, False, None, None)
+    return LoadOptions("test", batch, batches, path, False, None, None)
 
 
 CRITEO = {
