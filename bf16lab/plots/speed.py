@@ -10,20 +10,18 @@ from bf16lab.plots.style import Figure
 
 
 def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
-    """A bar for each row of `study.summary`, with its interval."""
-    timed = summary["speedup"].notna()
-    notes = [
-        f"{row.speedup:.2f}x · {digits(row.median_ms)} ms"
-        if shown
-        else "failed"
-        if row.status == "failed"
-        else "…"
-        for row, shown in zip(list[Any](summary.itertuples()), timed, strict=True)
-    ]
-    rows, reach = (
-        list(range(len(summary))),
-        summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist(),
-    )
+    """Plot the speedup of each recipe.
+
+    Args:
+        summary: `study.summary`.
+        baseline: The baseline's name for the title. By default, that of the first row.
+
+    Returns:
+        A bar for each row, with its interval.
+    """
+    notes = [_bar_note(row) for row in summary.itertuples()]
+    rows = list(range(len(summary)))
+    reach = summary["speedup_high"].fillna(summary["speedup"]).fillna(0).tolist()
     bars = {
         "type": "bar",
         "orientation": "h",
@@ -45,6 +43,12 @@ def speedup(summary: pd.DataFrame, baseline: str | None = None) -> Figure:
     )
 
 
+def _bar_note(row: Any) -> str:
+    if pd.notna(row.speedup):
+        return f"{row.speedup:.2f}x · {digits(row.median_ms)} ms"
+    return "failed" if row.status == "failed" else "…"
+
+
 def _interval(rows: pd.DataFrame) -> dict[str, Any]:
     above, below = rows["speedup_high"] - rows["speedup"], rows["speedup"] - rows["speedup_low"]
     return {"array": above.fillna(0).tolist(), "arrayminus": below.fillna(0).tolist()}
@@ -56,8 +60,16 @@ def _labels(x: list[float], y: list[int], notes: list[str]) -> dict[str, Any]:
 
 
 def waterfall(steps: pd.DataFrame) -> Figure:
-    """`study.waterfall`: the time that each step saves or costs, for each route."""
+    """Plot where the speedup comes from.
+
+    Args:
+        steps: `study.waterfall`.
+
+    Returns:
+        A bar for the time that each step saves or costs, on each route.
+    """
     bars: list[tuple[str, float, float, str, str]] = []
+    totals = []
     for route, part in steps.groupby("route", sort=False):
         first, *rest = list[Any](part.itertuples())
         bars.append((f"{route}: {first.step}", 0, first.ms, style.GREY, f"{digits(first.ms)} ms"))
@@ -66,6 +78,7 @@ def waterfall(steps: pd.DataFrame) -> Figure:
             bars.append((f"+ {row.step}", row.ms - row.change_ms, row.ms, shade, f"{row.gain:.2f}x"))
         last = rest[-1]
         total = f"{digits(last.ms)} ms · {last.speedup:.2f}x"
+        totals.append(len(bars))
         bars.append((f"= {last.recipe}", 0, last.ms, style.colour(last.recipe), total))
     if not bars:
         return style.figure("Where the speedup comes from", [])
@@ -86,13 +99,20 @@ def waterfall(steps: pd.DataFrame) -> Figure:
         x={"title": "ms a call", "range": [0, max(reach) * 1.35]},
         y=style.category_axis(names),
         rows=len(bars),
-        shapes=[style.rule("y", row + 0.5) for row in rows[:-1] if names[row].startswith("=")],
+        shapes=[style.rule("y", row + 0.5) for row in totals[:-1]],
         showlegend=False,
     )
 
 
 def by_batch(summary: pd.DataFrame) -> Figure:
-    """`sweep.summary`: a line for each recipe, with its intervals."""
+    """Plot speedup against batch size.
+
+    Args:
+        summary: `sweep.summary`.
+
+    Returns:
+        A line for each recipe, with its intervals.
+    """
     timed = summary.dropna(subset="speedup").sort_values("batch", kind="stable")
     groups = list(timed.groupby("recipe", sort=False))
     traces = [
@@ -118,7 +138,14 @@ def by_batch(summary: pd.DataFrame) -> Figure:
 
 
 def throughput(summary: pd.DataFrame) -> Figure:
-    """`sweep.summary`: samples a second for each setting, with a bar for each recipe."""
+    """Plot the samples a second under each setting of a sweep.
+
+    Args:
+        summary: `sweep.summary`.
+
+    Returns:
+        A group of bars for each setting, with one for each recipe.
+    """
     timed = summary.dropna(subset="samples_per_s")
     settings, groups = list(dict.fromkeys(timed["setting"])), list(timed.groupby("recipe", sort=False))
     traces = [
@@ -128,7 +155,7 @@ def throughput(summary: pd.DataFrame) -> Figure:
             "name": style.text(label),
             "x": part["samples_per_s"].tolist(),
             "y": [settings.index(setting) for setting in part["setting"]],
-            "marker": {"color": style.colour(str(label)), "pattern": {"shape": "/" * clash}},
+            "marker": {"color": style.colour(str(label)), "pattern": {"shape": "/" if clash else ""}},
             "hovertext": [f"{digits(ms)} ms a call" for ms in part["median_ms"]],
             "hoverinfo": "text+x",
         }
@@ -139,7 +166,14 @@ def throughput(summary: pd.DataFrame) -> Figure:
 
 
 def beside_published(summary: pd.DataFrame) -> Figure:
-    """`reproduce().summary`: each measured speedup, over the published range for its task."""
+    """Plot measured speedups beside Intel's published ones.
+
+    Args:
+        summary: `reproduce().summary`.
+
+    Returns:
+        A dot for each measurement, over the published range for its task.
+    """
     timed = summary.dropna(subset="speedup")
     rows = list(range(len(timed)))
     band = {

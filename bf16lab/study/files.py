@@ -19,7 +19,7 @@ from bf16lab.core.recipe import Recipe
 from bf16lab.hardware.limits import free_bytes
 from bf16lab.hardware.machine import Capability, Device, Machine
 from bf16lab.study import schema
-from bf16lab.study.records import Subject, Trial
+from bf16lab.study.records import Trial, WorkloadInfo
 
 FORMAT = "bf16lab-study"
 VERSION = 3
@@ -29,7 +29,7 @@ _MEMORY_PER_BYTE = 30
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
-    """If anything fails, the earlier file is intact and nothing is left beside it."""
+    """Write a file whole or not at all. On a failure the earlier file is intact, with nothing beside it."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: there is no folder {target.parent}.")
@@ -43,7 +43,7 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
             os.fsync(file.fileno())
         draft.replace(target)
     except OSError as error:
-        intact = " The earlier file is intact." * target.is_file()
+        intact = " The earlier file is intact." if target.is_file() else ""
         raise type(error)(f"Could not write {path}: {error.strerror or error}.{intact}") from error
     finally:
         draft.unlink(missing_ok=True)
@@ -51,12 +51,12 @@ def write_atomically(path: str | os.PathLike[str], text: str) -> Path:
 
 
 def unused_name(stem: str, suffix: str) -> Path:
-    names = (Path(f"{stem}{f'-{number}' * (number > 1)}{suffix}") for number in count(1))
+    names = (Path(f"{stem}-{number}{suffix}" if number > 1 else stem + suffix) for number in count(1))
     return next(name for name in names if not name.exists())
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, and an FP16 study is full of them."""
+    """Replace each NaN and infinity, which JSON lacks and an FP16 study is full of, with an object."""
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": str(value)}
     if isinstance(value, dict):
@@ -112,7 +112,7 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
     found = str(document.get("format")) if isinstance(document, dict) else ""
     if found != form:
         other = found.removeprefix("bf16lab-")
-        hint = f" It is a {other}: use {other.title()}.load." * (other in ("study", "sweep"))
+        hint = f" It is a {other}: use {other.title()}.load." if other in ("study", "sweep") else ""
         raise ValueError(f"{origin} is JSON, but not a bf16lab {noun}.{hint}")
     version = document.get("version")
     if type(version) is not int or version < 1:
@@ -132,7 +132,9 @@ def opened(text: str | bytes, origin: object, form: str, newest: int) -> Iterato
         raise ValueError(f"{origin} is a damaged {noun} ({brief(error)}).") from None
 
 
-def as_document(created: str, workload: Subject, machine: Machine, trials: list[Trial]) -> dict[str, Any]:
+def as_document(
+    created: str, workload: WorkloadInfo, machine: Machine, trials: list[Trial]
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -165,7 +167,7 @@ def _to_version_2(document: dict[str, Any]) -> None:
 
 
 def _to_version_3(document: dict[str, Any]) -> None:
-    """Some files of version 2 lack the keys for instances."""
+    """Add the counts of samples, and the keys for instances, which some files of version 2 lack."""
     for workload in objects_at(document, "workload"):
         workload |= {"batch": None, "placement": []} | workload | {"samples": None}
     for trial in objects_at(document, "trials"):
@@ -195,7 +197,7 @@ def from_document(document: dict[str, Any]) -> dict[str, Any]:
     machine["capabilities"] = tuple(Capability(**entry) for entry in machine["capabilities"])
     return {
         "created": document["created"],
-        "workload": Subject(**document["workload"]),
+        "workload": WorkloadInfo(**document["workload"]),
         "machine": Machine(**machine),
         "trials": [Trial(**trial | {"recipe": Recipe(**trial["recipe"])}) for trial in document["trials"]],
     }

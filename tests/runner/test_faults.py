@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from functools import cache
 from itertools import cycle, islice, product
 
@@ -15,38 +14,32 @@ import psutil
 import pytest
 import torch
 from filelock import FileLock
-from helpers import BF16, Net, cnn, images, mlp
+from helpers import BF16, Net, cnn, eventually, images, mlp
 
 from bf16lab import Dashboard, Recipe, Study, Workload, compare, load_workload
 from bf16lab.core import machine_lock
+from bf16lab.core.errors import TooLargeError
 from bf16lab.hardware import limits
-from bf16lab.hardware.limits import TooLargeError
 from bf16lab.measure.fit import require_fit
 from bf16lab.runner import client
-from bf16lab.widgets import lab
+from bf16lab.widgets import state
 
 QUICK = {"time_limit": 0.02, "tables": ()}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def test_a_batch_that_cannot_fit_is_refused_with_one_that_would():
     model = Net(lambda m, x: m.layer(x.repeat(1, 1 << 18).sum(1, keepdim=True).expand(-1, 16)), layer=mlp())
     with pytest.raises(
-        TooLargeError, match=r"Batch 1,000,000 needs about 15,\d+\.\d GB.* would fit"
+        TooLargeError, match=r"Batch 100,000 needs about 1,5\d\d\.\d GB.* would fit"
     ) as caught:
-        compare(Workload(model, torch.ones(1_000_000, 16)), BF16, **QUICK)
+        compare(Workload(model, torch.ones(100_000, 16)), BF16, **QUICK)
     assert caught.value.fits * 2**24 < psutil.virtual_memory().total
     assert compare(Workload(model, torch.ones(2, 16)), BF16, **QUICK).summary["status"][1] == "ok"
 
 
 def test_a_model_that_works_through_its_batch_in_pieces_is_not_refused(monkeypatch):
     monkeypatch.setattr(limits, "free_bytes", lambda _: 200 << 20)
+    monkeypatch.setattr("bf16lab.measure.fit._SECONDS", 120)  # On a busy machine, imports use up the default.
     model = Net(lambda m, x: torch.cat([piece.repeat(1, 1 << 14).sum(1) for piece in x.split(8)]))
     require_fit(Workload(model, torch.ones(4096, 16)), model, torch.device("cpu"), training=False, copies=1)
     with pytest.raises(TooLargeError):
@@ -109,7 +102,7 @@ def test_a_kernel_that_is_killed_in_mid_run_leaves_nothing_behind(instances, tmp
     assert eventually((tmp_path / "started").exists)
     family = kernel.children(recursive=True)
     kernel.send_signal(signal.SIGKILL)
-    kernel.wait()
+    kernel.wait(60)
 
     def gone(process):
         try:
@@ -139,8 +132,8 @@ def test_an_unreachable_hub_says_so(tmp_path):
 
 
 def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
-    monkeypatch.setattr(lab, "_TIME_LIMIT", 0.001)
-    monkeypatch.setattr(lab, "_PAUSE_S", 0)
+    monkeypatch.setattr(state, "_TIME_LIMIT", 0.001)
+    monkeypatch.setattr(state, "_PAUSE_S", 0)
     model = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.Linear(1024, 8)).eval()
     board, used = Dashboard(Workload(model, torch.randn(2, 1024))), []
     choices = list(
@@ -150,7 +143,7 @@ def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
         for name, value in zip(("fusion", "casting", "layout", "keep_fp32"), choice, strict=True):
             board.controls.inputs[name].value = value
         if round_ % 3 == 0:
-            board._lab.choose(board._lab.wanted, again=True)
+            board._state.choose(board._state.wanted, again=True)
         board.wait(120)
         used.append(
             sum(psutil.Process(pid).memory_info().rss for pid in (None, client._Shared.worker.process.pid))
@@ -160,20 +153,20 @@ def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
 
 
 def test_one_who_measures_without_pause_does_not_starve_another(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine_lock, "_lock", cache(lambda name, _: FileLock(tmp_path / f"turn{name}")))
+    monkeypatch.setattr(machine_lock, "_lock", cache(lambda name, _: FileLock(tmp_path / f"lock{name}")))
     waiting, order = threading.Event(), []
 
     def other():
-        with machine_lock.exclusive_turn(waiting.set):
+        with machine_lock.machine_lock(waiting.set):
             order.append("other")
 
     thread = threading.Thread(target=other)
-    with machine_lock.exclusive_turn():
+    with machine_lock.machine_lock():
         thread.start()
         assert waiting.wait(30)
-        with machine_lock.exclusive_turn():
+        with machine_lock.machine_lock():
             order.append("nested")
-    with machine_lock.exclusive_turn():
+    with machine_lock.machine_lock():
         order.append("again")
-    thread.join()
+    thread.join(60)
     assert order == ["nested", "other", "again"]

@@ -9,18 +9,11 @@ from typing import Any
 
 import pandas as pd
 
-from bf16lab.core.messages import (
-    as_columns,
-    as_html_card,
-    as_html_table,
-    bullets,
-    counted,
-    figure,
-    filled_columns,
-    interval,
-)
+from bf16lab.core.display import Card, Displayed, filled_columns
+from bf16lab.core.messages import counted, figure, interval
 from bf16lab.core.recipe import Recipe
-from bf16lab.study import Study, files, schema
+from bf16lab.experiments.study import Study
+from bf16lab.study import files, schema
 
 _FORMAT, _VERSION = "bf16lab-sweep", 1
 _COLUMNS = (
@@ -81,11 +74,19 @@ class Point:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Sweep:
+class Sweep(Displayed):
+    """The result of `sweep`: one comparison for each setting.
+
+    Args:
+        name: The workload's name.
+        recipes: The recipes that were measured against the baseline.
+        points: Each setting with its study.
+        identity: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
+    """
+
     name: str
     recipes: list[Recipe]
     points: list[Point]
-    #: A digest of the workload and the options. Only a sweep with the same one resumes from this one.
     identity: str = ""
 
     @cached_property
@@ -105,7 +106,14 @@ class Sweep:
         return all(point.setting == Setting(point.setting.batch) for point in self.points)
 
     def pays_from(self, recipe: Recipe) -> int | None:
-        """The smallest batch from which on the recipe is clearly ahead of FP32, eager and on the same kernels."""
+        """Find the batch size from which a recipe is clearly ahead of FP32, both eager and on the same kernels.
+
+        Args:
+            recipe: One of the sweep's recipes.
+
+        Returns:
+            The smallest such batch size, or None if the recipe is not ahead at the largest.
+        """
         start, rivals = None, {Recipe().label, in_fp32(recipe).label} - {recipe.label}
         for batch, rows in self.summary.dropna(subset="speedup").groupby("batch"):
             own, others = rows[rows["recipe"] == recipe.label], rows[rows["recipe"].isin(rivals)]
@@ -119,10 +127,8 @@ class Sweep:
             sizes = self.summary[self.summary["recipe"] == recipe.label].dropna(subset="speedup")["batch"]
             if recipe.precision == "fp32" or sizes.empty:
                 continue
-            start, rival = (
-                self.pays_from(recipe),
-                "FP32" + " on the same kernels" * (in_fp32(recipe) in self.recipes),
-            )
+            start = self.pays_from(recipe)
+            rival = "FP32 on the same kernels" if in_fp32(recipe) in self.recipes else "FP32"
             if start is None:
                 yield f"At batch {sizes.max()}, {recipe.label} is not clearly ahead of {rival}."
             else:
@@ -131,6 +137,7 @@ class Sweep:
 
     @property
     def findings(self) -> list[str]:
+        """Sentences on where each recipe pays, or on the best setting, and on what failed."""
         sentences = list(self._where_it_pays()) if self._only_batches else []
         if not self._only_batches and (best := self.best) is not None:
             rate = figure(best["samples_per_s"])
@@ -143,11 +150,20 @@ class Sweep:
         ]
 
     def plot(self) -> Any:
+        """Return a figure of speedup by batch size or, if more than the batch varies, of throughput."""
         from bf16lab import plots  # Here, so that a sweep in a script does not load plotly.
 
         return (plots.by_batch if self._only_batches else plots.throughput)(self.summary)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the sweep as JSON.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         points = [
             vars(p) | {"setting": asdict(p.setting), "study": p.study and p.study.document()}
             for p in self.points
@@ -158,6 +174,14 @@ class Sweep:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+        """Open a saved sweep.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The sweep. A damaged file raises ValueError, which names the field.
+        """
         with files.opened(files.read(path), path, _FORMAT, _VERSION) as saved:
             for point in files.objects_at(saved, "points"):
                 for study in files.objects_at(point, "study"):
@@ -176,36 +200,16 @@ class Sweep:
                 document["name"], [Recipe(**r) for r in document["recipes"]], points, document["identity"]
             )
 
-    def _cells(self) -> list[list[str]]:
+    def _card(self) -> Card:
         remote = any(point.host for point in self.points)
-        rows = [
-            [
-                "setting",
-                "threads",
-                "machine",
-                "recipe",
-                "samples/s",
-                "speedup",
-                "interval",
-                "ms",
-                "p99 ms",
-                "MB",
-            ]
-        ]
+        rows = [["setting", "threads", "machine", "recipe", "samples/s", "speedup", "interval"]]
+        rows[0] += ["ms", "p99 ms", "MB"]
         for row in self.summary.dropna(subset="speedup").to_dict("records"):
-            bounds = interval(row["speedup_low"], row["speedup_high"]) * (row["recipe"] != Recipe().label)
-            where = (
-                row["setting"],
-                f"{row['threads']:.0f}" * (not self._only_batches),
-                row["machine"] * remote,
-            )
+            is_baseline = row["recipe"] == Recipe().label
+            bounds = "" if is_baseline else interval(row["speedup_low"], row["speedup_high"])
+            threads = "" if self._only_batches else f"{row['threads']:.0f}"
+            where = row["setting"], threads, row["machine"] if remote else ""
             speed = figure(row["samples_per_s"]), f"{row['speedup']:.2f}x", bounds
             rest = (figure(row.get(name, float("nan"))) for name in ("median_ms", "p99_ms", "memory_mb"))
             rows.append([*where, row["recipe"], *speed, *rest])
-        return filled_columns(rows)
-
-    def __repr__(self) -> str:
-        return "\n".join([self.name, *as_columns(self._cells()), *(f"* {text}" for text in self.findings)])
-
-    def _repr_html_(self) -> str:
-        return as_html_card(self.name, as_html_table(self._cells()), bullets(self.findings))
+        return Card(self.name, filled_columns(rows), self.findings)
