@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from bf16lab import formats, metrics, nn, plots
     from bf16lab.experiments.comparison import compare, weigh_passes
     from bf16lab.experiments.convergence import converge
+    from bf16lab.experiments.study import Study
     from bf16lab.experiments.sweeping import Sweep, compare_hosts, sweep
     from bf16lab.experiments.tuning import blame, tune
     from bf16lab.hardware import probe_hardware
     from bf16lab.published import reproduce
-    from bf16lab.study import Study
     from bf16lab.transforms import enable_auto_mixed_precision, optimize, optimize_training
     from bf16lab.widgets import Dashboard, FormatExplorer
     from bf16lab.workloads import Workload, load_workload
@@ -51,7 +51,7 @@ __all__ = [
 _HOMES = {
     "Dashboard": "widgets",
     "FormatExplorer": "widgets",
-    "Study": "study",
+    "Study": "experiments.study",
     "Sweep": "experiments.sweeping",
     "Workload": "workloads",
     "blame": "experiments.tuning",

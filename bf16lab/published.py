@@ -3,36 +3,26 @@
 import math
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from bf16lab.core import bundle
-from bf16lab.core.machine_lock import CancelledError
-from bf16lab.core.messages import (
-    OUT_OF_MEMORY,
-    as_columns,
-    as_html_card,
-    as_html_table,
-    bullets,
-    counted,
-    explain,
-    figure,
-    interval,
-    unknown,
-)
+from bf16lab.core.display import Card, Displayed
+from bf16lab.core.errors import CancelledError, TooLargeError, TrialError, WorkerKilledError
+from bf16lab.core.messages import counted, explain, figure, interval, unknown
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import BEST_BF16, BEST_FP32, TRAINING_BF16, Recipe
 from bf16lab.experiments.comparison import compare
-from bf16lab.hardware.limits import TooLargeError
+from bf16lab.experiments.study import Study
 from bf16lab.hardware.topology import Topology
 from bf16lab.measure.timing import LEAST_ROUNDS
-from bf16lab.runner import TrialError, stop_worker
-from bf16lab.study import Study
+from bf16lab.runner import stop_worker
+from bf16lab.tasks import INFERENCE, TRAINING
 from bf16lab.workloads import load_workload
 
 #: Each published model, with the small one that stands in for it: a sample, its training batch and its options.
@@ -42,7 +32,22 @@ MODELS: dict[str, tuple[str, int, dict[str, Any]]] = {
     "resnext101": ("resnet18", 1, {}),
 }
 _DATA = {"dlrm": "Criteo Terabyte", "bert-large": "WikiText-2", "resnext101": "ILSVRC-2012"}
-_RECIPES = {"training": [TRAINING_BF16], "inference": [BEST_FP32, BEST_BF16]}
+
+
+class _Method(NamedTuple):
+    """How one task of the experiment is measured."""
+
+    recipes: list[Recipe]
+    #: The default time limit at full size.
+    seconds: float
+    #: The options of `compare` that divide the cores.
+    cores: Callable[[Topology], dict[str, int]]
+
+
+_METHODS = {
+    TRAINING.name: _Method([TRAINING_BF16], 60.0, lambda cpu: {"threads": len(cpu.place(1)[0])}),
+    INFERENCE.name: _Method([BEST_FP32, BEST_BF16], 20.0, lambda cpu: {"instances": cpu.cores}),
+}
 _COLUMNS = (
     "task workload batch instances threads status fp32_per_s bf16_per_s speedup speedup_low speedup_high "
     "over_best_fp32 error published_low published_high notes"
@@ -50,12 +55,17 @@ _COLUMNS = (
 
 
 def published_figures() -> pd.DataFrame:
-    """By task: the range of speedups over the three models, the cores and instances, and each known batch size."""
+    """Read the figures that Intel published.
+
+    Returns:
+        A row for each task: the range of speedups over the three models, the cores and instances, and each known
+        batch size.
+    """
     return pd.read_csv(bundle.ROOT / "data/published.csv", index_col="task")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Reproduction:
+class Reproduction(Displayed):
     """The result of `reproduce`."""
 
     #: By (task, workload): the study, or why there is none.
@@ -65,6 +75,7 @@ class Reproduction:
 
     @property
     def summary(self) -> pd.DataFrame:
+        """A row for each task and model: the measured rates and speedup, and the published range."""
         rows, published = [], published_figures()
         for (task, name), study in self.studies.items():
             row = {"task": task, "workload": name, "status": "failed", "notes": study}
@@ -73,24 +84,14 @@ class Reproduction:
         return pd.DataFrame(rows, columns=_COLUMNS.split())
 
     def plot(self) -> Any:
+        """Return a figure of each measured speedup over the published range."""
         from bf16lab import plots  # Here, so that a run in a script does not load plotly.
 
         return plots.beside_published(self.summary)
 
-    def _parts(self) -> tuple[list[list[str]], list[str]]:
-        rows = [
-            [
-                "task",
-                "workload",
-                "batch",
-                "instances",
-                "FP32 /s",
-                "BF16 /s",
-                "speedup",
-                "published",
-                "over best FP32",
-            ]
-        ]
+    def _card(self) -> Card:
+        rates = "FP32 /s", "BF16 /s"
+        rows = [["task", "workload", "batch", "instances", *rates, "speedup", "published", "over best FP32"]]
         notes = list(self.departures)
         for row in list[Any](self.summary.itertuples()):
             if row.status == "failed":
@@ -103,30 +104,19 @@ class Reproduction:
             counts = (
                 f"{row.batch:.0f}",
                 f"{row.instances:.0f}",
-                figure(row.fp32_per_s),
-                figure(row.bf16_per_s),
+                *map(figure, (row.fp32_per_s, row.bf16_per_s)),
             )
             published = f"{row.published_low:.2f} to {row.published_high:.2f}"
             rows.append([row.task, row.workload, *counts, speedup, published, fair])
-        return rows, notes
+        return Card("BF16 over FP32 eager, in samples a second", rows, notes=notes)
 
     def __repr__(self) -> str:
-        rows, notes = self._parts()
-        return "\n".join([*as_columns(rows), *(f"- {note}" for note in notes)])
-
-    def _repr_html_(self) -> str:
-        rows, notes = self._parts()
-        return as_html_card(
-            "BF16 over FP32 eager, in samples a second", as_html_table(rows), bullets(notes, faint=True)
-        )
+        return replace(self._card(), title="").as_text()
 
 
 def _measured(study: Study) -> dict[Any, Any]:
-    own, batch, instances = (
-        study.summary.iloc[-1],
-        study.workload.batch or 1,
-        len(study.workload.placement) or 1,
-    )
+    own = study.summary.iloc[-1]
+    batch, instances = study.workload.batch or 1, len(study.workload.placement) or 1
     rate = study.workload.samples_per_s(own["median_ms"])
     fair = study.summary.set_index("recipe")["speedup"].get(BEST_FP32.label, math.nan)
     setting = {"batch": batch, "instances": instances, "threads": study.machine.threads}
@@ -136,7 +126,7 @@ def _measured(study: Study) -> dict[Any, Any]:
 
 def reproduce(
     models: Iterable[str] | str = tuple(MODELS),
-    tasks: Iterable[str] | str = tuple(_RECIPES),
+    tasks: Iterable[str] | str = tuple(_METHODS),
     *,
     full_size: bool = True,
     data: Mapping[str, str | os.PathLike[str]] | None = None,
@@ -144,17 +134,29 @@ def reproduce(
     progress: Progress | bool = True,
     cancel: threading.Event | None = None,
 ) -> Reproduction:
-    """Train in one instance on one NUMA node's cores, and serve with an instance on each core.
+    """Run Intel's published BF16 experiment on this machine.
 
-    Batches are the published ones, or smaller ones that fit. `data` maps a model to real inputs.
-    Without `full_size`, small models stand in, and it takes about a minute.
+    It trains in one instance on one NUMA node's cores, and serves with an instance on each core. Batches are the
+    published ones, or smaller ones that fit.
+
+    Args:
+        models: Which of "dlrm", "bert-large" and "resnext101" to run.
+        tasks: Which of "training" and "inference" to run.
+        full_size: With False, small models stand in, and it takes about a minute.
+        data: The path of real inputs for each model that has some.
+        time_limit: The most seconds spent timing one recipe. By default 60 for training and 20 for inference, or 1
+            for the small models.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+
+    Returns:
+        The studies beside the published figures, and each way in which this run departs from the published one.
     """
     models, tasks = ([given] if isinstance(given, str) else list(given) for given in (models, tasks))
-    for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _RECIPES)]:
+    for what, names, known in [("model", [*models, *(data or {})], MODELS), ("task", tasks, _METHODS)]:
         for name in set(names) - set(known):  # type: ignore[call-overload]
             raise unknown(what, name, list(known))  # type: ignore[call-overload]
     topology, published, cancel = Topology.here(), published_figures(), cancel or threading.Event()
-    places = {"training": {"threads": len(topology.place(1)[0])}, "inference": {"instances": topology.cores}}
     result, runs = Reproduction({}, []), list(product(tasks, models))
     with reporting(progress) as report:
 
@@ -162,18 +164,23 @@ def reproduce(
             report((index + done) / len(runs), f"{runs[index][1]}: {text}")
 
         for index, (task, model) in enumerate(runs):
-            wanted = published[model][task]
+            wanted, method = published[model][task], _METHODS[task]
             name, batch, options = model, 1 if math.isnan(wanted) else int(wanted), dict[str, Any]()
             if not full_size:
                 name, small, options = MODELS[model]
                 batch = min(batch, small)
             load = partial(load_workload, name, data=(data or {}).get(model), batches=1, **options)
-            limit = time_limit or (1.0 if not full_size else 60.0 if task == "training" else 20.0)
-            settings = {"task": task, "time_limit": limit, "progress": partial(show, index), **places[task]}
+            limit = time_limit or (method.seconds if full_size else 1.0)
+            settings = {
+                "task": task,
+                "time_limit": limit,
+                "progress": partial(show, index),
+                **method.cores(topology),
+            }
             if full_size:
                 stop_worker()  # The last model's memory is needed for this one.
             try:
-                outcome = _at_most(batch, load, _RECIPES[task], cancel=cancel, **settings)
+                outcome = _compare_largest_fitting(batch, load, method.recipes, cancel=cancel, **settings)
             except CancelledError:
                 break
             result = replace(result, studies=result.studies | {(task, name): outcome})
@@ -181,16 +188,17 @@ def reproduce(
     return replace(result, departures=list(dict.fromkeys(result.departures)))
 
 
-def _at_most(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> Study | str:
+def _compare_largest_fitting(batch: int, load: Any, recipes: list[Recipe], **options: Any) -> Study | str:
     """The study at this batch size or, where memory is short, at a smaller one."""
     try:
         return compare(load(batch=batch), recipes, tables=(), **options)
     except TooLargeError as error:
         smaller, reason = error.fits, explain(error)
+    except WorkerKilledError as error:
+        smaller, reason = batch // 2, explain(error)
     except TrialError as error:
-        reason = explain(error)
-        smaller = batch // 2 if OUT_OF_MEMORY in reason else 0
-    return _at_most(smaller, load, recipes, **options) if 0 < smaller < batch else reason
+        return explain(error)
+    return _compare_largest_fitting(smaller, load, recipes, **options) if 0 < smaller < batch else reason
 
 
 def _departures(task: str, model: str, study: Study | str, *, full_size: bool) -> list[str]:

@@ -14,9 +14,9 @@ import pandas as pd
 
 import bf16lab
 from bf16lab.core.messages import unknown
-from bf16lab.study import Study
+from bf16lab.experiments.study import Study
 from bf16lab.study.files import FORMAT
-from bf16lab.study.findings import contenders
+from bf16lab.study.findings import recommendable
 from bf16lab.study.records import coverage
 from bf16lab.workloads import Workload, load_workload
 
@@ -38,7 +38,7 @@ def _given(options: Namespace, names: str) -> dict[str, Any]:
 
 
 def _records(table: pd.DataFrame) -> Any:
-    """JSON has no NaN or infinity: both become null."""
+    """A table's rows for JSON, which has no NaN or infinity: both become null."""
     return json.loads(table.to_json(orient="records", double_precision=15))
 
 
@@ -69,7 +69,7 @@ def _about(study: Study) -> dict[str, Any]:
 
 
 def _check_targets(options: Namespace) -> None:
-    """A study replaces only a study, and a report only a page."""
+    """Refuse to write a study over anything but a study, or a report over anything but a page."""
     if options.save and options.report and options.save.resolve() == options.report.resolve():
         raise ValueError("--save and --report name the same file.")
     for path, start in ((options.save, f'{{"format":"{FORMAT}"'), (options.report, "<!doctype html>")):
@@ -97,11 +97,11 @@ def hardware(options: Namespace) -> Answer:
 
 
 def compare(options: Namespace) -> Answer:
-    """The limits hold for each recipe that was named, or else for the fastest of the ladder."""
+    """Run `compare`. The limits hold for each recipe that was named, or else for the fastest of the ladder."""
     _check_targets(options)
     settings = _given(options, "task tables isa time_limit score_limit device threads instances")
     study = bf16lab.compare(_workload(options), options.recipes, **settings)
-    judged = study.labels[1:] if options.recipes else list(contenders(study).index[:1]) or study.labels[1:]
+    judged = study.labels[1:] if options.recipes else list(recommendable(study).index[:1]) or study.labels[1:]
     misses = []
     for row in list[Any](study.summary[study.summary["recipe"].isin(judged)].itertuples()):
         if row.status == "failed":

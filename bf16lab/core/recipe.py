@@ -89,11 +89,6 @@ class Recipe:
             f"from bf16lab import Recipe, optimize\n\nfast = optimize(model, args, {self!r}, kwargs=kwargs)"
         )
 
-    @property
-    def training_code(self) -> str:
-        call = f"model, optimizer = optimize_training(model, optimizer, {self!r})"
-        return f"from bf16lab import Recipe, optimize_training\n\n{call}"
-
     def why_not_generated(self) -> str | None:
         """The reason that generated kernels cannot follow the other fields, if there is one."""
         if self.fusion != "graph":
@@ -103,9 +98,6 @@ class Recipe:
         if self.precision == "bf16" and self.casting == "autocast":
             return 'Generated kernels pack their weights once, and casting="autocast" converts them on each call.'
         return None
-
-    def code_for(self, task: str) -> str:
-        return self.training_code if task == "training" else self.code
 
     @property
     def label(self) -> str:

@@ -11,13 +11,16 @@ from typing import Any
 import pandas as pd
 import torch
 
-from bf16lab.core.machine_lock import CancelledError
-from bf16lab.core.messages import as_columns, as_html_card, as_html_table, bullets, figure, require_count
+from bf16lab.core.display import Card, Displayed
+from bf16lab.core.errors import CancelledError, TrialError
+from bf16lab.core.messages import figure, require_count
 from bf16lab.core.progress import Progress, reporting
 from bf16lab.core.recipe import Recipe, as_recipes
-from bf16lab.runner import Session, Settings, TrialError
-from bf16lab.runner.scoring import scorable
+from bf16lab.runner import Session, Settings
 from bf16lab.study.records import coverage
+from bf16lab.tasks import TRAINING
+from bf16lab.tasks.convergence import BeginTraining, TrainUntil
+from bf16lab.tasks.scoring import scorable
 from bf16lab.workloads import Workload, load_workload
 
 REGIMES = (
@@ -42,7 +45,7 @@ _POINTS = 16
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Convergence:
+class Convergence(Displayed):
     """The result of `converge`."""
 
     name: str
@@ -70,11 +73,12 @@ class Convergence:
         return table.reset_index()
 
     def plot(self) -> Any:
+        """Return a figure of the losses and the metric, above what rounding took away."""
         from bf16lab import plots  # Here, so that a run in a script does not load plotly.
 
         return plots.convergence(self.curves, self.metric, self.steps)
 
-    def _parts(self) -> tuple[str, list[list[str]], list[str]]:
+    def _card(self) -> Card:
         rows = [
             ["recipe", "loss", "test loss", self.metric, "updates lost", "gradients flushed", "steps skipped"]
         ]
@@ -83,17 +87,7 @@ class Convergence:
             shares = (f"{share:.2%}" for share in (row.lost_updates, row.flushed_gradients))
             rows.append([row.recipe, *losses, figure(row.metric, 4), *shares, f"{row.skipped_steps:.0f}"])
         failures = [f"{label} failed: {problem}" for label, problem in self.problems.items() if problem]
-        return f"{self.name}, {self.steps} steps from one seed", rows, [*self.notes, *failures]
-
-    def __repr__(self) -> str:
-        title, rows, notes = self._parts()
-        return "\n".join([title, *as_columns(rows), *(f"- {note}" for note in notes)])
-
-    def as_html(self) -> str:
-        title, rows, notes = self._parts()
-        return as_html_card(title, as_html_table(rows), bullets(notes, faint=True))
-
-    _repr_html_ = as_html
+        return Card(f"{self.name}, {self.steps} steps from one seed", rows, notes=[*self.notes, *failures])
 
 
 def converge(
@@ -112,14 +106,29 @@ def converge(
     """Train under each recipe from the same weights, on the same batches, in the worker.
 
     Gradients are clipped to norm 1, and the learning rate falls linearly to zero.
-    In a notebook, `live` draws the curves as they grow.
+
+    Args:
+        workload: A `Workload` with a loss, or a name for `load_workload`.
+        recipes: One recipe or several. By default FP32, three kinds of BF16 update, and FP16 with and without
+            scaling.
+        steps: The optimizer steps of each run.
+        seed: Decides the order of the batches, dropout, and a named workload's weights.
+        live: In a notebook, whether to draw the curves as they grow.
+        device: "cpu" or a CUDA device. By default, where the model is.
+        threads: CPU threads for one call. By default, as many as torch uses here.
+        progress: Whether to show a bar, or a function of the share that is done and of what is running.
+        cancel: Set it from another thread to stop early and keep what is finished.
+        on_update: Called with the result so far at each point of a curve.
+
+    Returns:
+        The curves and their summary. A recipe that fails is a row with its reason.
     """
     require_count("steps", steps)
     chosen = list(dict.fromkeys(as_recipes(recipes)))
     workload = load_workload(workload, seed=seed) if isinstance(workload, str) else workload
     marks = sorted({max(1, round(steps * (point + 1) / _POINTS)) for point in range(_POINTS)})
     draw = _LivePlot(live and "ipykernel" in sys.modules)
-    session = Session(workload, Settings(device, threads, task="training"), cancel)
+    session = Session(workload, Settings(device, threads, task=TRAINING.name), cancel)
     with reporting(progress) as report, session:
         notes = [*session.notes]
         if not workload.train_batches:
@@ -133,10 +142,10 @@ def converge(
         for index, recipe in enumerate(chosen):
             result = replace(result, problems={**result.problems, recipe.label: ""})
             try:
-                session.request("begin", recipe, steps, seed)
+                session.request(BeginTraining(recipe, steps, seed))
                 for mark in marks:
                     report((index + mark / steps) / len(chosen), f"training {recipe.label}")
-                    row = {"recipe": recipe.label, **session.request("train_until", mark)}
+                    row = {"recipe": recipe.label, **session.request(TrainUntil(mark))}
                     result = replace(result, rows=[*result.rows, row])
                     draw(result, pause=0.7)
                     if on_update is not None:
@@ -144,9 +153,7 @@ def converge(
             except (TrialError, CancelledError) as error:
                 if recipe == Recipe() and isinstance(error, TrialError):
                     raise
-                result = replace(
-                    result, problems={**result.problems, recipe.label: str(error) or "Cancelled."}
-                )
+                result = replace(result, problems={**result.problems, recipe.label: str(error)})
     draw(result, pause=0)
     return result
 

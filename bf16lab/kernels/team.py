@@ -17,6 +17,7 @@ WORD = 8
 KERNEL_PARAMETERS = (POINTER, POINTER, POINTER, POINTER, INT, INT)
 #: A thread that waits this many pauses, some tens of microseconds, starts to give its core away.
 _SPINS = 1000
+_SOFT_PAUSE = 1
 _INT32 = Type("i32")
 
 
@@ -60,30 +61,25 @@ def openmp() -> ctypes.CDLL | None:
 
 
 class _Forks:
-    """OpenMP's threads do not survive a fork, and a child that asks for them waits for ever."""
+    """OpenMP's threads do not survive a fork, and a child that asks for them would wait for ever."""
 
-    threads_started = False
+    parent_kept_threads = False
     threads_lost = False
 
     @classmethod
     def before(cls) -> None:
-        cls.threads_started |= torch.get_num_threads() > 1
+        """End this thread's team. Parent and child each start a new one when they next need it."""
+        pause = getattr(openmp(), "omp_pause_resource_all", None)
+        cls.parent_kept_threads = pause is None or pause(_SOFT_PAUSE) != 0
 
     @classmethod
     def in_child(cls) -> None:
-        cls.threads_lost = cls.threads_started
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_Forks.before, after_in_child=_Forks.in_child)
+        cls.threads_lost |= cls.parent_kept_threads
 
 
 def team_size() -> int:
     """How many threads to ask for. OpenMP may start fewer."""
-    threads = 1 if _Forks.threads_lost else torch.get_num_threads()
-    if threads > 1:
-        _Forks.threads_started = True
-    return threads
+    return 1 if _Forks.threads_lost else torch.get_num_threads()
 
 
 def _external(function: Function, name: str) -> Value:
@@ -148,6 +144,7 @@ def _write_launch(function: Function) -> None:
 @cache
 def launcher() -> Callable[[int, int, int, int, int], None]:
     """The native `launch(frame, sizes, first_record, end_record, threads)`. It releases the GIL."""
+    os.register_at_fork(before=_Forks.before, after_in_child=_Forks.in_child)
     declarations: dict[str, str] = {}
     functions = []
     for name, parameters, write in (

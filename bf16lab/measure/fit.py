@@ -1,13 +1,15 @@
 """Refuse a batch that cannot fit in memory, before it is run."""
 
 import time
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from bf16lab.core import trees
+from bf16lab.core.errors import TooLargeError
 from bf16lab.core.modes import exact
-from bf16lab.hardware.limits import TooLargeError, require_room
+from bf16lab.hardware.limits import require_room
 from bf16lab.measure.memory import transient_bytes
 from bf16lab.transforms.modules.copying import copy_module_tree
 from bf16lab.workloads import Workload
@@ -24,7 +26,7 @@ def require_fit(
     batch, deadline = workload.batch_size, time.monotonic() + _SECONDS
 
     def peak(size: int) -> int:
-        small = workload.with_batch(size)
+        small = replace(workload, batches=()).with_batch(size)
         args, kwargs = trees.map_tensors(lambda t: t.to(device), trees.clone((small.args, small.kwargs)))
         with exact(device), torch.set_grad_enabled(training):
             copy = copy_module_tree(model).train(training)

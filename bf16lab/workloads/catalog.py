@@ -1,4 +1,4 @@
-"""The samples by name. To add one, write a function from a `Request` to a `Workload` and list it here."""
+"""The samples by name. To add one, write a function from `LoadOptions` to a `Workload` and list it here."""
 
 import os
 from dataclasses import dataclass, replace
@@ -11,27 +11,9 @@ from bf16lab.core.messages import require_count, unknown
 from bf16lab.core.modes import Autocast, Float32Math
 from bf16lab.core.openmp import FullTeams
 from bf16lab.hardware.limits import require_room
+from bf16lab.workloads.options import LoadOptions
 from bf16lab.workloads.seeding import PrivateGenerator
 from bf16lab.workloads.workload import Workload
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `load_workload`, checked and with the sample's defaults filled in."""
-
-    name: str
-    batch: int
-    batches: int
-    data: Path | None
-    pretrained: bool
-    length: int | None
-    table_rows: int | None
-
-    def refuse(self, *options: str) -> None:
-        """An option that a workload cannot honour is an error, never ignored."""
-        for option in options:
-            if getattr(self, option):
-                raise ValueError(f"{option}= does not apply to {self.name}.")
 
 
 @dataclass(frozen=True)
@@ -72,10 +54,20 @@ def load_workload(
     batches: int = 4,
     seed: int = 0,
 ) -> Workload:
-    """A sample by name, a hub model as "hf:NAME", or a model saved in a folder.
+    """Load a sample, a hub model or a saved model, with inputs for it.
 
-    `data` is a text file, an image folder or a Criteo log, of which at most `batches` batches are read.
-    `length` is the tokens in a sequence, and `table_rows` the rows in each of DLRM's tables.
+    Args:
+        name: One of `SAMPLES`, "hf:OWNER/NAME", or the folder of a saved model.
+        batch: The samples in one call. By default, the sample's own number.
+        data: A text file, an image folder or a Criteo log.
+        pretrained: Whether to download a sample's trained weights.
+        length: The tokens in a sequence.
+        table_rows: The rows in each of DLRM's tables.
+        batches: The most batches to read or make.
+        seed: Decides the random weights and inputs.
+
+    Returns:
+        The workload, with its model in eval mode. An option that does not apply to it raises ValueError.
     """
     for option, value in {"batch": batch, "length": length, "table_rows": table_rows}.items():
         if value is not None:
@@ -96,8 +88,8 @@ def load_workload(
             f"For a hub model, write 'hf:{name if '/' in name else 'OWNER/NAME'}'; or give a folder."
         )
         raise error
-    request = Request(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
-    require_room(request.batch, batches * sample.size)
+    options = LoadOptions(name, batch or sample.batch, batches, path, pretrained, length, table_rows)
+    require_room(options.batch, batches * sample.size)
     load = import_module(f"bf16lab.workloads.{sample.module}").load
     with (
         torch.inference_mode(False),
@@ -108,5 +100,5 @@ def load_workload(
         torch.device("cpu"),
         PrivateGenerator(seed),
     ):
-        workload: Workload = load(request)
+        workload: Workload = load(options)
     return replace(workload, model=workload.model.eval(), name=name)

@@ -16,7 +16,7 @@ from torch import nn
 
 from bf16lab import hardware
 from bf16lab.core import _torch
-from bf16lab.core.machine_lock import CancelledError
+from bf16lab.core.errors import CancelledError
 from bf16lab.core.recipe import Recipe
 from bf16lab.transforms.eager.plan import keeps_everything, resolve_kept
 from bf16lab.transforms.inference.applying import apply_recipe

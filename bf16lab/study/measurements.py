@@ -1,4 +1,4 @@
-"""The result of a comparison."""
+"""What a comparison measured, as tables and as a file."""
 
 import json
 import os
@@ -7,27 +7,32 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pandas as pd
 
 from bf16lab.core.messages import unknown
 from bf16lab.core.recipe import Recipe
 from bf16lab.hardware import Machine
-from bf16lab.study import display, files, ladder, tables
-from bf16lab.study.findings import fastest, findings
-from bf16lab.study.records import Subject, Trial
+from bf16lab.study import files, tables, waterfall
+from bf16lab.study.records import Trial, WorkloadInfo
+from bf16lab.tasks import Task, get_task
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Study:
+class Measurements:
     """Raw samples, the workload and the machine. Each table is derived from them on first use."""
 
-    workload: Subject
+    workload: WorkloadInfo
     machine: Machine
     #: The baseline comes first.
     trials: list[Trial]
     created: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
+
+    @property
+    def task(self) -> Task:
+        """What was timed and scored."""
+        return get_task(self.workload.task)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -86,14 +91,18 @@ class Study:
     @cached_property
     def waterfall(self) -> pd.DataFrame:
         """The steps of the standard ladder that this study holds, each with its gain."""
-        return ladder.waterfall(self.summary)
-
-    @cached_property
-    def findings(self) -> list[str]:
-        return findings(self)
+        return waterfall.waterfall(self.summary)
 
     def line_up(self, *recipes: Recipe | str, by: Literal["module", "kind"] = "module") -> pd.DataFrame:
-        """Milliseconds side by side, by module or by kind of work, for the given recipes or all."""
+        """Put the times of recipes side by side.
+
+        Args:
+            *recipes: Recipes or their labels. By default, all that were profiled.
+            by: "module", or "kind" for the kind of work.
+
+        Returns:
+            Milliseconds, with a column for each recipe.
+        """
         if by not in ("module", "kind"):
             raise unknown("grouping", by, ("module", "kind"))
         labels = list(map(self._label, recipes))
@@ -105,20 +114,15 @@ class Study:
             raise unknown("recipe", label, self.labels)
         return label
 
-    def report(self, path: str | os.PathLike[str] | None = None, recipe: Recipe | str | None = None) -> Path:
-        """Write one HTML file that opens offline. Its verdict and plots are for `recipe`, by default the fastest.
-
-        With no path it is a new file in the current folder.
-        """
-        from bf16lab.plots.report import page  # Here, so that a study does not load plotly.
-
-        label = self._label(recipe or fastest(self))
-        if self._trials[label].status == "failed":
-            raise ValueError(f"{label} failed, so there is no verdict on it. Choose another recipe.")
-        return files.write_atomically(path or files.unused_name("bf16lab-report", ".html"), page(self, label))
-
     def export_trace(self, path: str | os.PathLike[str]) -> Path:
-        """Write one call of each recipe in the Trace Event format, which Perfetto opens."""
+        """Write one call of each recipe in the Trace Event format, which Perfetto opens.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         events: list[dict[str, object]] = []
         for number, (label, trial) in enumerate(self._trials.items(), start=1):
             track = {"pid": number, "tid": number}
@@ -130,29 +134,58 @@ class Study:
         return files.write_atomically(path, json.dumps({"traceEvents": events}))
 
     def document(self) -> dict[str, Any]:
+        """Return the study as the plain dicts and lists that are saved."""
         return files.as_document(self.created, self.workload, self.machine, self.trials)
 
     @classmethod
-    def from_document(cls, document: dict[str, Any]) -> "Study":
+    def from_document(cls, document: dict[str, Any]) -> Self:
+        """Open a study from plain dicts and lists.
+
+        Args:
+            document: What `document` returned. One of an earlier format is updated in place.
+
+        Returns:
+            The study.
+        """
         return cls(**files.from_document(document))
 
     def to_json(self) -> str:
+        """Return the text that `save` writes."""
         return files.encode(self.document())
 
     @classmethod
-    def from_json(cls, text: str | bytes, origin: object = "The text") -> "Study":
+    def from_json(cls, text: str | bytes, origin: object = "The text") -> Self:
+        """Open a study from text.
+
+        Args:
+            text: What `to_json` returned.
+            origin: What to call the text in an error message.
+
+        Returns:
+            The study. Damaged input raises ValueError, which names the field.
+        """
         with files.opened(text, origin, files.FORMAT, files.VERSION) as document:
             return cls.from_document(document)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the study as JSON.
+
+        Args:
+            path: The file. If writing fails, an earlier one stays as it was.
+
+        Returns:
+            The file that was written.
+        """
         return files.write_atomically(path, self.to_json())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Study":
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Open a saved study, of this format or an earlier one.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Returns:
+            The study. Damaged input raises ValueError, which names the field.
+        """
         return cls.from_json(files.read(path), path)
-
-    def __repr__(self) -> str:
-        return display.as_text(self)
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self)
