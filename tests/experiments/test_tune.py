@@ -106,7 +106,7 @@ def test_a_candidate_that_raises_is_survived_and_mended():
 def test_top1_is_searched_by_a_smooth_guide():
     head = nn.Linear(8, 20)
     nn.init.constant_(head.bias, -75)
-    given = Workload(nn.Sequential(*chain(4), head).eval(), torch.randn(200, 8))
+    given = Workload(nn.Sequential(*chain(4), head, nn.LogSoftmax(-1)).eval(), torch.randn(200, 8))
     assert tune(given, "top1", 0.02, precisions="bf16").recipe.keep_fp32 == ("4",)
 
 
