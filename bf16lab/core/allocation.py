@@ -24,14 +24,19 @@ def converted(
     tensor: Tensor, dtype: torch.dtype, layout: torch.memory_format = torch.preserve_format
 ) -> Tensor:
     """A copy in another dtype. A large one asks Linux for huge pages, as NumPy's arrays do."""
-    large = tensor.numel() * dtype.itemsize >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+    large = tensor.numel() * dtype.itemsize >= _HUGE_BYTES
     if not (large and tensor.is_cpu and _torch.is_plain(tensor)):
         return tensor.to(dtype, memory_format=layout)
-    result = torch.empty_like(tensor, dtype=dtype, memory_format=layout)
-    before = result.data_ptr() % mmap.PAGESIZE
-    start, length = ctypes.c_void_p(result.data_ptr() - before), ctypes.c_size_t(result.nbytes + before)
-    _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
-    return result.copy_(tensor)
+    return on_huge_pages(torch.empty_like(tensor, dtype=dtype, memory_format=layout)).copy_(tensor)
+
+
+def on_huge_pages(empty: Tensor) -> Tensor:
+    """A CPU tensor that was just allocated, for which Linux has been asked for huge pages if it is large."""
+    if empty.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        before = empty.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(empty.data_ptr() - before), ctypes.c_size_t(empty.nbytes + before)
+        _libc().madvise(start, length, mmap.MADV_HUGEPAGE)
+    return empty
 
 
 @cache

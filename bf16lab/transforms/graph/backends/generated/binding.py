@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from bf16lab.core.allocation import on_huge_pages
 from bf16lab.kernels.launch import ARENA, Place, Schedule, SizeError
 from bf16lab.kernels.library import Library
 from bf16lab.kernels.memory import Lifetime, plan_arena
@@ -25,7 +26,7 @@ class Layout:
     dtype: torch.dtype
 
     def allocate(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return on_huge_pages(torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu"))
 
     def conform(self, tensor: Tensor) -> Tensor:
         """`tensor`, or a copy of it with these strides. Kernels trust a tensor that has passed through here."""
