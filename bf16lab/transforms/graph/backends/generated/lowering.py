@@ -42,7 +42,7 @@ class Lowering:
         full: bool,
     ) -> None:
         """`low` multiplies in BF16, and `full` also stores every result in it. Kept nodes stay in FP32."""
-        self.graph, self.inputs = graph, inputs
+        self.graph, self.inputs, self.full = graph, inputs, full
         placeholders = {info(node).input: node for node in graph.find_nodes(op="placeholder")}
         self.placeholders = [placeholders[index] for index in range(len(inputs))]
         rounded = set(graph.nodes) if full else rounded_nodes(graph)
@@ -87,7 +87,8 @@ class Lowering:
         low = low and not any(isinstance(builder.values[source], Named) for source in tensors)
         result = self._given(node, low)
         low = low and isinstance(result, View)
-        if nodes.calls(node, *MULTIPLYING, *OTHER_PRODUCTS):
+        promised_low = self.full and builder.low and nodes.is_fp32(node)
+        if promised_low or nodes.calls(node, *MULTIPLYING, *OTHER_PRODUCTS):
             dtype = "BF16" if low else "FP32"
             nodes.leave(
                 node,
