@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import TypeAlias
 
 from bf16lab.kernels import vectors
@@ -24,6 +25,36 @@ COMBINE: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
 }
 #: A kernel with at most this many terms has short rows unrolled.
 _FEW_TERMS = 10
+#: A long sum has this many levels, and each passes its total on after this many terms.
+_LEVELS, BLOCK = 3, 256
+
+
+class Total:
+    """A running reduction. A long sum is taken in blocks, since one FP32 total would lose its later terms."""
+
+    def __init__(self, code: KernelCode, operation: str, *, long: bool) -> None:
+        self.code = code
+        self.combine, neutral = COMBINE[operation]
+        levels = _LEVELS if long and operation == "row_sum" else 1
+        self.levels = [Variable(code.vector(neutral)) for _ in range(levels)]
+        self.terms = Variable(code.constant(0))
+
+    def add(self, value: Value) -> None:
+        self.levels[0].set(self.combine(self.levels[0].get(), value))
+        if len(self.levels) > 1:
+            self.terms.set(self.terms.get() + 1)
+            self._carry(0)
+
+    def _carry(self, level: int) -> None:
+        with self.code.when((self.terms.get() & (BLOCK ** (level + 1) - 1)).equals(0)):
+            block, above = self.levels[level : level + 2]
+            above.set(above.get() + block.get())
+            block.set(0.0)
+            if level + 2 < len(self.levels):
+                self._carry(level + 1)
+
+    def get(self) -> Value:
+        return reduce(self.combine, [level.get() for level in self.levels])
 
 
 def write_row(
@@ -102,13 +133,14 @@ class _Row:
 
     def _reduce(self, term: Term) -> Value:
         combine, neutral = COMBINE[term.operation]
-        total = Variable(self.code.vector(neutral))
+        is_short = isinstance(self.length, int) and self.length <= BLOCK * self.code.lanes
+        total = Total(self.code, term.operation, long=not is_short)
 
         def add_vector(start: Value, count: Count) -> None:
             value = self._value(term.arguments[0], start, count, {})
             if count is not None:
                 value = vectors.first_lanes(self.code, count).select(value, neutral)
-            total.set(combine(total.get(), value))
+            total.add(value)
 
         vectors.each_vector(self.code, self.length, add_vector)
         return vectors.across_lanes(total.get(), combine)

@@ -5,7 +5,7 @@ from typing import Any
 
 from bf16lab.kernels import vectors
 from bf16lab.kernels.code import CACHE_LINE, KernelCode
-from bf16lab.kernels.epilogue import COMBINE, Source, write_row
+from bf16lab.kernels.epilogue import BLOCK, COMBINE, Source, Total, write_row
 from bf16lab.kernels.ir import Value, Variable
 from bf16lab.kernels.kernel import Bags, Kernel, Lookup, Pick, Pool
 from bf16lab.kernels.sizes import estimate, product
@@ -137,15 +137,13 @@ def _pool(code: KernelCode, kernel: Kernel, pool: Pool, row: Value, first: Value
         _pool_range(code, kernel, pool, axis, pixel[axis]) for axis in (0, 1)
     )
     down, across = pool.window.dilation if pool.window else (1, 1)
-    combine, neutral = COMBINE["row_max" if pool.mode == "max" else "row_sum"]
+    is_short = pool.window is not None and pool.window.size[0] * pool.window.size[1] <= BLOCK
 
     def pooled(start: Value, count: Count) -> Value:
-        total = Variable(code.vector(neutral))
+        total = Total(code, "row_max" if pool.mode == "max" else "row_sum", long=not is_short)
         with code.loop(top, bottom, down) as line, code.loop(left, right, across) as column:
             address = code.address(image, [sample, line, column, first])
-            total.set(
-                combine(total.get(), vectors.load(code, address, image.dtype, start, count, image.strides[3]))
-            )
+            total.add(vectors.load(code, address, image.dtype, start, count, image.strides[3]))
         return total.get() / _as_vector(code, height * width) if pool.mode == "mean" else total.get()
 
     return pooled

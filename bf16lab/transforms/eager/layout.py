@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_FEW_PIXELS = 4096
+
 
 def channels_last_format(tensor: Tensor) -> torch.memory_format:
     """The channels-last format for a tensor's rank, where there is one."""
@@ -26,6 +28,16 @@ def suggests_channels_last(tensor: Tensor) -> bool:
             return False
         least = strides[dim] * sizes[dim]
     return strides[0] >= least and least != strides[1]
+
+
+def suits_group_norm(x: Tensor) -> bool:
+    """Whether group norm may read `x` in channels-last, where PyTorch's CPU kernel loses accuracy on large images."""
+    return not x.is_cpu or x.shape[2:].numel() <= _FEW_PIXELS
+
+
+def for_group_norm(x: Tensor) -> Tensor:
+    """`x` in a layout in which its group norm is accurate."""
+    return x if suits_group_norm(x) else x.contiguous()
 
 
 def is_view_error(error: BaseException) -> bool:

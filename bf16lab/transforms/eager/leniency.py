@@ -9,7 +9,13 @@ from torch.overrides import TorchFunctionMode
 from bf16lab.core import _torch
 from bf16lab.core.modes import LOW_DTYPES
 from bf16lab.transforms.eager import promotion
-from bf16lab.transforms.eager.layout import channels_last_format, is_channels_last, is_view_error
+from bf16lab.transforms.eager.layout import (
+    channels_last_format,
+    for_group_norm,
+    is_channels_last,
+    is_view_error,
+)
+from bf16lab.transforms.eager.relayout import GROUP_NORMS
 
 #: These give a view of a contiguous tensor, and a copy of a channels-last one.
 _VIEWS_IF_THEY_CAN = {
@@ -48,6 +54,8 @@ class Lenient(TorchFunctionMode):
                 self.differentiable[id(arg)] = arg
         if self.channels_last and args and isinstance(args[0], Tensor) and _torch.is_plain(args[0]):
             self._keep_views(func, args, kwargs)
+        if self.channels_last and func in GROUP_NORMS and args:
+            self.needed, args = True, (for_group_norm(args[0]), *args[1:])
         if func in promotion.WRITES and any(
             t.dtype in LOW_DTYPES.values() for t in promotion.tensors_in(args, kwargs)
         ):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from bf16lab.core import _torch, trees
-from bf16lab.transforms.eager.layout import channels_last_format, suggests_channels_last
+from bf16lab.transforms.eager.layout import channels_last_format, suggests_channels_last, suits_group_norm
 from bf16lab.transforms.eager.promotion import tensors_in, written_by
 
 #: Calls an operator, given it, its arguments and its keyword arguments.
@@ -28,17 +28,19 @@ CONV_RANKS = {
 LAYOUT_BLIND_NAMES = frozenset(
     """add sub rsub mul div true_divide neg abs pow square sqrt rsqrt exp log erf clamp clip clamp_min clamp_max
     maximum minimum addcmul relu relu6 leaky_relu prelu elu selu celu gelu silu mish sigmoid tanh softplus hardtanh
-    hardswish hardsigmoid threshold batch_norm group_norm max_pool2d max_pool3d avg_pool2d avg_pool3d
+    hardswish hardsigmoid threshold batch_norm max_pool2d max_pool3d avg_pool2d avg_pool3d
     adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d interpolate upsample_nearest2d
     upsample_bilinear2d pad pixel_shuffle pixel_unshuffle cat concat mean sum amax""".split()  # noqa: SIM905
 )
+_ONLY_IN_PYTHON = ("truediv", "group_norm", "dropout2d", "dropout3d", "to", "float", "bfloat16", "half")
 _SPELLINGS = ("{}", "{}_", "__{}__", "__r{}__", "__i{}__")
 _LAYOUT_BLIND = {
     getattr(owner, spelling.format(name), None)
-    for name in (*LAYOUT_BLIND_NAMES, "truediv", "dropout2d", "dropout3d", "to", "float", "bfloat16", "half")
+    for name in (*LAYOUT_BLIND_NAMES, *_ONLY_IN_PYTHON)
     for owner in (torch, Tensor, F)
     for spelling in _SPELLINGS
 }
+GROUP_NORMS = (F.group_norm, torch.group_norm)
 _NORMS = (F.batch_norm, F.group_norm)
 _DECIDE_LAYOUT = (Tensor, torch.memory_format)
 _PROPERTIES = "shape dtype device ndim layout requires_grad is_cpu is_cuda is_nested is_sparse is_quantized"
@@ -144,7 +146,7 @@ def _can_hide(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor
     if is_conv:
         if len(args) < 2 or args[0].ndim != CONV_RANKS[func]:
             return False
-    elif func not in _LAYOUT_BLIND:
+    elif func not in _LAYOUT_BLIND or (func in GROUP_NORMS and not suits_group_norm(tensors[0])):
         return False
     if not is_conv and func not in _NORMS and any(isinstance(v, _DECIDE_LAYOUT) for v in kwargs.values()):
         return False

@@ -16,6 +16,7 @@ from bf16lab.transforms.graph.nodes import (
     arguments,
     aten,
     calls,
+    evaluate,
     info,
     insert,
     is_constant,
@@ -49,6 +50,8 @@ def simplify(graph: Graph) -> None:
             node.target = aten.reshape.default
         elif name == "view_as":
             node.target = aten.reshape_as.default
+        elif calls(node, aten.where, aten.masked_fill) and any(map(_is_beyond_bf16, node.all_input_nodes)):
+            info(node).kept = True
         elif _torch.is_operator(node.target) and node.target.namespace != "aten":
             _keep_traced_layout(node)
     for node in graph.nodes:
@@ -84,6 +87,13 @@ def _is_identity(node: Node) -> bool:
         before, after = traced(node.args[0]), traced(node)
         return bool((before.dtype, before.device) == (after.dtype, after.device))
     return False
+
+
+def _is_beyond_bf16(node: Node) -> bool:
+    """A mask's "minus infinity" is often FP32's lowest number, which BF16 would turn into a true one."""
+    if not (is_constant(node) and is_fp32(node) and traced(node).ndim == 0):
+        return False
+    return bool(torch.finfo(torch.bfloat16).max < evaluate(node, {}).abs() < torch.inf)
 
 
 def _keep_traced_layout(node: Node) -> None:

@@ -214,3 +214,46 @@ def test_a_write_through_flatten_in_a_branch_that_the_example_missed():
     for _ in range(2):
         assert_agrees(model, fast, x, blank=True)
     assert fast.optimization.recipe.layout == "channels_last"
+
+
+def _page(size):
+    """White, with a picture in one corner. Sums of so many equal numbers show any loss of accuracy."""
+    x = torch.ones(1, 3, size, size)
+    x[..., : size // 2, : size // 2] = torch.rand(3, size // 2, size // 2)
+    return x
+
+
+@pytest.mark.parametrize(
+    "recipe", ["channels_last", "channels_last graph", "channels_last graph kernels=onednn", "graph"]
+)
+@pytest.mark.parametrize("layer", [nn.GroupNorm(4, 4), nn.AdaptiveAvgPool2d(1)], ids=str)
+@pytest.mark.parametrize(
+    "conv", [nn.Conv2d(3, 4, 1), nn.ConstantPad3d((0, 0, 0, 0, 0, 1), 0.3)], ids=["conv", "pad"]
+)
+def test_means_over_a_large_flat_image_stay_accurate(conv, layer, recipe):
+    model, x = nn.Sequential(conv, layer).eval(), _page(768)
+    fast = optimize(model, (_page(16),), Recipe.parse(recipe))
+    fast(_page(24))
+    assert distance(copy.deepcopy(model).double()(x.double()), fast(x)) < 1e-4
+
+
+@pytest.mark.parametrize("kernels", ["auto", "onednn"])
+def test_a_fully_masked_row_stays_finite_where_the_mask_is_fp32s_lowest_number(kernels):
+    def forward(m, x, mask):
+        lowest = torch.full([], torch.finfo(torch.float32).min)
+        return torch.where(mask, m.layer(x), lowest).softmax(-1)
+
+    model, x = Net(forward, layer=mlp()), torch.randn(3, 16)
+    fast = optimize(
+        model, (x, torch.ones(3, 4, dtype=torch.bool).tril()), replace(BF16_GRAPH, kernels=kernels)
+    )
+    assert_agrees(model, fast, x, torch.zeros(3, 4, dtype=torch.bool))
+
+
+@pytest.mark.parametrize("kernels", ["auto", "onednn"])
+def test_outputs_share_no_memory_that_the_originals_do_not(kernels):
+    model = Net(lambda m, x: ((y := m.layer(x))[:, 0], y[:, 0].contiguous()), layer=mlp())
+    x = torch.randn(3, 5, 16)
+    first, second = optimize(model, (x,), replace(GRAPH, kernels=kernels))(x)
+    first.zero_()
+    assert second.all()

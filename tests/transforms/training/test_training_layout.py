@@ -373,3 +373,11 @@ def test_mixed_dtype_writes_in_a_scripted_model(training, inside):
     for _ in range(3):
         model.zero_grad()
         assert_same(expected, results(model, x), "switch")
+
+
+def test_group_norm_of_a_large_flat_image_stays_accurate():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.GroupNorm(4, 4)), torch.ones(1, 3, 768, 768)
+    x[..., :384, :384] = torch.rand(3, 384, 384)
+    expected = model(x)
+    optimize_training(model, torch.optim.SGD(model.parameters()), WAYS["fp32"])
+    assert distance(expected, model(x)) < 1e-4

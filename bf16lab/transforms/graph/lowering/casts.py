@@ -13,6 +13,7 @@ from bf16lab.core import _torch
 from bf16lab.core.modes import Autocast
 from bf16lab.core.recipe import PASS_NAMES
 from bf16lab.nn.interaction import pick_pairs
+from bf16lab.transforms.eager.layout import for_group_norm
 from bf16lab.transforms.eager.plan import Plan
 from bf16lab.transforms.graph import ops
 from bf16lab.transforms.graph.backend import Lowered, Store
@@ -140,6 +141,8 @@ class Lowering:
             result = self.layer(Layer(node, x, weight, bias, args[3:], residual, activation, choices))
             info(node).fired += sorted(choices, key=PASS_NAMES.index)
             return result
+        if calls(node, aten.group_norm) and isinstance(args[0], Value):
+            args = self.emit.call(for_group_norm, args[0]), *args[1:]
         if calls(node, lookup_across):
             stored_low = low if self.plan.full or (once and node in self.rounded) else None
             result = self.emit.call(merged_lookup, _joined(args[0], stored_low or torch.float32), *args[1:])

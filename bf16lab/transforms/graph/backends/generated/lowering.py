@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from bf16lab.core import _torch
 from bf16lab.kernels.isa import InstructionSet
 from bf16lab.kernels.views import DType, View, dense_strides, memory_order
 from bf16lab.transforms.graph import nodes
@@ -42,6 +43,8 @@ class Lowering:
         full: bool,
     ) -> None:
         """`low` multiplies in BF16, and `full` also stores every result in it. Kept nodes stay in FP32."""
+        #: For each buffer that an output lies in, that output's storage in the trace.
+        self.output_storages: dict[str, int] = {}
         self.graph, self.inputs = graph, inputs
         placeholders = {info(node).input: node for node in graph.find_nodes(op="placeholder")}
         self.placeholders = [placeholders[index] for index in range(len(inputs))]
@@ -146,7 +149,12 @@ class Lowering:
         on_constant = nodes.is_constant(source) or any(
             name in builder.constants.values for name in names_in(value)
         )
-        if not (on_constant and isinstance(traced(node), Tensor)):
+        if not isinstance(traced(node), Tensor):
+            return value
+        # Nor may two outputs share memory, unless the model's do.
+        storage = _torch.storage_identity(traced(node))
+        owners = {self.output_storages.setdefault(name, storage) for name in names_in(value)}
+        if not on_constant and owners <= {storage}:
             return value
         name = f"output_{len(builder.steps)}"
         builder.steps.append(TorchStep(name, nodes.aten.clone.default, (value,), {}, builder.origin))
