@@ -1,5 +1,6 @@
 """Compile LLVM IR to machine code in this process."""
 
+import hashlib
 import os
 import threading
 import weakref
@@ -13,6 +14,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_COMPILING.acquire, after_in_parent=_COMPILING.release, after_in_child=_COMPILING.release
     )
+
+#: The last object files by their IR's hash, so that a model with new weights is not compiled again.
+_RECENT: dict[bytes, bytes] = {}
+_MOST_RECENT = 16
 
 
 class MachineCode:
@@ -30,9 +35,17 @@ class MachineCode:
             module = llvm.parse_assembly(text, context)
             self._engine = llvm.create_mcjit_compiler(module, machine)
             weakref.finalize(self, _free, self._engine, context).atexit = False
-            module.verify()
-            _simplify(module, machine)
+            key = hashlib.sha256(f"{features}{text}".encode()).digest()
+            compiled = _RECENT.pop(key, None)
+            if compiled is None:
+                module.verify()
+                _simplify(module, machine)
+            made: list[bytes] = []
+            self._engine.set_object_cache(lambda _, data: made.append(data), lambda _: compiled)
             self._engine.finalize_object()
+            _RECENT[key] = compiled or made.pop()
+            if len(_RECENT) > _MOST_RECENT:
+                del _RECENT[next(iter(_RECENT))]
 
     def address(self, name: str) -> int:
         with _COMPILING:

@@ -91,6 +91,8 @@ def test_unseen_batches_can_veto():
 def test_a_candidate_that_raises_is_survived_and_mended():
     def picky(m, x):
         y = m.layer(x)
+        if y.dtype != torch.float32:
+            raise TypeError("This layer takes FP32 only.")
         return y * y.numpy().size
 
     model = nn.Sequential(residual(), Net(picky, layer=nn.Linear(8, 8)))

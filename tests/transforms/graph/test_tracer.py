@@ -1,6 +1,7 @@
 """A traced graph writes to nothing, and still gives what the in-place code gives."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def test_random_views_and_writes(seed):
         return [tensor + 3 for tensor in tensors]
 
     model = Net(forward, layer=nn.Linear(4, 6))
-    fast = optimize(model, (torch.randn(4, 3, 4),), GRAPH)
+    fast = optimize(model, (torch.randn(4, 3, 4),), replace(GRAPH, kernels="onednn" if seed % 6 else "auto"))
     for batch in (4, 7, 9):
         assert_agrees(model, fast, torch.randn(batch, 3, 4))
     assert not fast.optimization.fallbacks
