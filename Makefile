@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install lab test notebooks
+.PHONY: install lab test test-long notebooks
 
 install: .venv/.installed
 
@@ -17,7 +17,10 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadscope --nbval --nbval-current-env tests notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadscope -m "not long" --nbval --nbval-current-env tests notebooks
+
+test-long: install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long tests
 
 # Run the tutorials and save their outputs.
 notebooks: install

@@ -31,7 +31,13 @@ def test_each_block_is_of_a_kind_that_runs_here():
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.long] if page.name == "sweeps.md" else [])
+        for page in PAGES
+        if blocks(page, "python")
+    ],
+    ids=lambda page: page.name,
 )
 def test_python_blocks(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -90,7 +90,7 @@ def test_unseen_batches_can_veto():
 
 def test_a_candidate_that_raises_is_survived_and_mended():
     def picky(m, x):
-        y = m.layer(x)
+        y = x @ m.layer.weight
         if y.dtype != torch.float32:
             raise TypeError("This layer takes FP32 only.")
         return y * y.numpy().size

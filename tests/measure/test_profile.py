@@ -141,6 +141,7 @@ def test_an_interrupt_leaves_no_profiler_and_no_taps():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.long
 def test_compiled_kernels_have_readable_names():
     model, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)).eval(), torch.randn(8, 16)
     fast = optimize(model, (x,), Recipe(fusion="compile"))

@@ -131,6 +131,7 @@ def test_an_unreachable_hub_says_so(tmp_path):
     assert "Could not get 'some/model' from the Hugging Face hub" in done.stderr
 
 
+@pytest.mark.long
 def test_two_hundred_toggles_leave_memory_flat(monkeypatch):
     monkeypatch.setattr(state, "_TIME_LIMIT", 0.001)
     monkeypatch.setattr(state, "_PAUSE_S", 0)

@@ -84,6 +84,7 @@ def test_generate_runs_bf16_matmuls():
     assert distance(workload.model(torch.cat([ids, ids[:, -1:]], 1)).logits[:, -1:], step.logits) < 0.01
 
 
+@pytest.mark.long
 def test_tune_finds_distilgpt2s_head():
     result = tune(load("hf:distilbert/distilgpt2", length=32), "kl", 5e-4, precisions="bf16", time_limit=600)
     assert result.recipe.keep_fp32 == ("lm_head",)
@@ -91,6 +92,7 @@ def test_tune_finds_distilgpt2s_head():
     assert not result.study.workload.notes
 
 
+@pytest.mark.long
 def test_flan_t5_overflows_in_fp16_and_is_repaired():
     workload = load("hf:google/flan-t5-small")
     full = Recipe(precision="fp16", casting="full")
