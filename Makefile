@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadscope --nbval --nbval-current-env
+LONG_NOTEBOOKS := $(wildcard notebooks/0[1579]-*.ipynb)
 
 .PHONY: install lab test test-long notebooks
 
@@ -17,10 +19,11 @@ test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadscope -m "not long" --nbval --nbval-current-env tests notebooks
+	$(PYTEST) -m "not long" tests notebooks $(LONG_NOTEBOOKS:%=--ignore=%)
 
 test-long: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m long tests
+	$(PYTEST) -m long tests
+	$(PYTEST) $(LONG_NOTEBOOKS)
 
 # Run the tutorials and save their outputs.
 notebooks: install

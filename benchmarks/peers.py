@@ -37,7 +37,7 @@ SUITES = {
     "hf:microsoft/resnet-50 hf:google/flan-t5-small hf:HuggingFaceTB/SmolLM2-135M-Instruct",
     "others": "digits@37 tiny-gpt@3 hf:sentence-transformers/all-MiniLM-L6-v2@3 hf:timm/resnet18.a1_in1k@5 "
     "hf:sentence-transformers/all-mpnet-base-v2@5 hf:distilbert/distilbert-base-uncased@7 hf:google-t5/t5-small@3 "
-    "hf:facebook/dinov2-small@3 hf:openai/whisper-tiny@1 hf:facebook/wav2vec2-base-960h@1",
+    "hf:facebook/dinov2-small@3 hf:openai-community/gpt2@2 bert-small@9",
     "training": "resnext101@16 bert-large@4 dlrm@2048",
 }
 OURS = {

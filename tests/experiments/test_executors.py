@@ -99,6 +99,7 @@ def test_the_standard_executors(kind):
 
 
 @pytest.mark.skipif(len(set(HOSTS)) < 2, reason="needs two loopback addresses")
+@pytest.mark.long
 def test_every_host_is_measured_and_a_lost_one_costs_only_its_own_rows(client, tmp_path):
     workload, path = logging_workload(tmp_path), tmp_path / "hosts.json"
     table = compare_hosts(client, workload, BF16, **QUICK).summary
@@ -119,6 +120,7 @@ def test_every_host_is_measured_and_a_lost_one_costs_only_its_own_rows(client, t
     assert Sweep.load(path).summary.equals(result.summary)
 
 
+@pytest.mark.long
 def test_a_lost_workers_jobs_go_to_another(client, tmp_path):
     kill_once_hanging(tmp_path, client.pids[0])
     result = sweep(logging_workload(tmp_path), BF16, batches=[1, 2], executor=client.get_executor(), **QUICK)

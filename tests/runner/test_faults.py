@@ -117,6 +117,7 @@ def test_a_kernel_that_is_killed_in_mid_run_leaves_nothing_behind(instances, tmp
     ] == []
 
 
+@pytest.mark.long
 def test_an_unreachable_hub_says_so(tmp_path):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))

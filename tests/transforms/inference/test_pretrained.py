@@ -44,7 +44,9 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] if "base" in name else []) for name in EXPECTED]
+)
 def test_the_passes_fire_and_the_outputs_agree(name, bf16_kernels):
     is_text = "bert" in name or "gpt" in name
     workload = load(f"hf:{name}", **{"length": 16} if is_text else {})
